@@ -11,7 +11,7 @@ _EVERYDAY = re.compile(
     r"am|an|and|are|as|at|be|by|do|for|he|her|if|in|is|it|me|my|no|of|on|or|re|so|the|to|up|us|we|who"
 )
 _ACCENT = re.compile("[\u0300-\u036f\u00ad\u200b\ufe0f]")
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_NUMBER_PADDING = re.compile(r"(?<=\d)(?:,(?=\d{3}(?!\d))|\.0(?![.,]?\d))")  # as in 1,000 and 1969.0
 # A decimal point and the signs of C++ and F# belong to their word.
 _PUNCTUATION = re.compile(r"""[!"$%&'()*,\-/:;<=>?@\[\\\]^_`{|}~]|\.(?!(?<=\d\.)\d)|(?<![a-z+])[+#]|[+#](?=\w)""")
 _LETTERS = {
@@ -69,8 +69,8 @@ def contains_alias(question: Question, answer: str) -> bool | None:
 
 def _words(text: str) -> list[str]:
     text = text.lower() if text.isascii() else _fold(text)
-    if "," in text:
-        text = _THOUSANDS.sub("", text)
+    if "," in text or ".0" in text:
+        text = _NUMBER_PADDING.sub("", text)
     words = text.split()
     return words if "".join(words).isalnum() else _PUNCTUATION.sub(" ", text).split()
 

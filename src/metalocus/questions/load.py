@@ -1,46 +1,154 @@
-"""Question sets from names, files and tables."""
+"""Question sets and pairs, from names, files and tables."""
 
-import ast
-import csv
-import json
+import os
 import random
 import re
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
-from metalocus.errors import InputError
+from metalocus.errors import InputError, warn
+from metalocus.questions.cells import plain
 from metalocus.questions.question import Question
+from metalocus.questions.rows import build_questions, other_columns
+from metalocus.questions.sources import BUILT_IN, is_instance, read_table
+from metalocus.questions.table import Layout, key
+
+_CATEGORY = "category prop relation topic"
+_QUESTION_ROLES = {
+    "question": "question questions question_text query utterance q prompt text input",
+    "answers": """answer answers golden_answers golden_answer gold_answers gold_answer gold possible_answers
+        correct_answer correct_answers expected_answer answer_text ground_truth target_value target a""",
+    "aliases": "aliases alias answer_aliases accepted_answers alternatives",
+    "category": _CATEGORY,
+    "id": "id question_id qid uid",
+}
+_PAIR_ROLES = {
+    "known": "known known_question question_known known_prompt known_text known_q donor clean source",
+    "unknown": """unknown unknown_question question_unknown unknown_prompt unknown_text unknown_q recipient
+        corrupted corrupt target""",
+    "known_answer": "known_answer known_answers known_aliases answer_known",
+    "unknown_answer": "unknown_answer unknown_answers unknown_aliases answer_unknown",
+    "category": _CATEGORY,
+}
+_FILE_NAME = re.compile(r"[^\n]*\S\.(?:csv|tsv|txt|xlsx?|xlsm|parquet|pq|jsonl?|ndjson)", re.IGNORECASE)
 
 
-def load_questions(source: Any, *, limit: int | None = None, seed: int = 0) -> list[Question]:
-    """Read questions."""
-    path = Path(__file__).with_name("facts.jsonl") if source == "facts" else Path(source)
-    with path.open(encoding="utf-8", newline="") as file:
-        if path.suffix == ".tsv":
-            found = [Question(_unwrap(q), ast.literal_eval(a)) for q, a in csv.reader(file, delimiter="\t")]
-        else:
-            rows = map(json.loads, file)
-            found = [
-                Question(r["question"], r.get("answer", r.get("answers")), r.get("category"), r.get("id")) for r in rows
-            ]
-    if limit is None:
-        return found
-    generator = random.Random(seed)
-    draws = [generator.random() for _ in found]
-    return [found[i] for i in sorted(sorted(range(len(found)), key=draws.__getitem__)[:limit])]
+def load_questions(
+    source: Any,
+    *,
+    limit: int | None = None,
+    seed: int = 0,
+    question: str | None = None,
+    answers: str | Sequence[str] | None = None,
+    category: str | None = None,
+    id: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> list[Question]:
+    """Read a set of questions, in the order of its source. docs/question-files.md lists formats and column names.
+
+    Args:
+        source: `"facts"`, `"triviaqa"`, a path, a DataFrame, a `datasets.Dataset` or a list of records.
+        limit: Keep a random sample of this size. With one seed, a smaller sample is part of every larger one.
+        seed: Chooses the sample.
+        question: The column of questions, if it has an unusual name.
+        answers: The column, or columns, of gold answers.
+        category: The column of categories.
+        id: The column of ids.
+        encoding: For text that is not UTF-8, UTF-16 or Windows-1252.
+        sheet: The sheet of a workbook that has several.
+    """
+    if limit is not None and (not isinstance(limit, Integral) or isinstance(limit, bool) or limit < 1):
+        raise InputError(f"limit must be a whole number of at least 1, or None for all questions, not {limit!r}.")
+    if not isinstance(seed, Integral):
+        raise InputError(f"seed must be a whole number, not {seed!r}.")
+    if isinstance(source, list | tuple) and any(isinstance(item, Question) for item in source):
+        return _sample(as_questions(source), limit, seed)
+    chosen = {"question": question, "answers": answers, "category": category, "id": id}
+    layout = Layout(_QUESTION_ROLES, chosen, ("question", "answer"))
+    table = read_table(source, layout, encoding=encoding, sheet=sheet)
+    text = layout.require(table, "question")
+    gold = layout.find(table, "answers", rivals=True) + (layout.find(table, "aliases") if answers is None else [])
+    if answers is None and gold and key(gold[0]) == "a" and any(key(column) == "b" for column in table.columns):
+        raise InputError(f"{table.name} has the columns A and B, like a list of choices. Pass answers='the right one'.")
+    kinds, ids = layout.find(table, "category"), layout.find(table, "id")
+    extras = other_columns(table, [text, *gold, *kinds, *ids])
+    questions = build_questions(table, text, answers=gold, category=kinds, id=ids, extras=extras)
+    if not gold and answers is None and extras[0]:
+        others = list(extras[0])[:10]
+        warn(f"{table.name} has no 'answer' column, so nothing is graded. If it is one of {others}, pass answers=.")
+    if isinstance(source, str) and source == "triviaqa":
+        questions = _without_repeats(questions)
+    return _sample(questions, limit, seed)
 
 
-def _unwrap(text: str) -> str:
-    if '""' in text and re.fullmatch(r'"(?:[^"]|"")*+"', text):
-        text = text[1:-1].replace('""', '"')
-    return text.strip()
+def load_pairs(
+    source: Any,
+    *,
+    known: str | None = None,
+    unknown: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> list[tuple[Question, Question]]:
+    """Read a (known, unknown) pair from each row of a file, a DataFrame or a `datasets.Dataset`.
+
+    The columns are `known` and `unknown`, unless the keywords name others, and optionally `category`,
+    `known_answer` and `unknown_answer`. `encoding` and `sheet` are as for `load_questions`.
+    """
+    layout = Layout(_PAIR_ROLES, {"known": known, "unknown": unknown}, ("known", "unknown"))
+    table = read_table(source, layout, encoding=encoding, sheet=sheet)
+    sides = [(layout.require(table, side), layout.find(table, f"{side}_answer")) for side in layout.positional]
+    kinds = layout.find(table, "category")
+    extras = other_columns(table, [*kinds, *(column for text, gold in sides for column in (text, *gold))])
+    first, second = (
+        build_questions(table, text, answers=gold, category=kinds, id=(), extras=extras) for text, gold in sides
+    )
+    return list(zip(first, second, strict=True))
 
 
 def as_questions(value: Any) -> list[Question]:
-    """Questions from whatever a user passed."""
-    if isinstance(value, Path) or (isinstance(value, str) and (value == "facts" or value.endswith((".tsv", ".jsonl")))):
+    """Questions from strings, from `Question`s, or from anything that `load_questions` takes.
+
+    A lone string is one question, unless it names a built-in set or a file.
+    """
+    if isinstance(value, Question):
+        return [value]
+    if isinstance(value, str):
+        is_file = os.path.isfile(value)  # noqa: PTH113 (Path.is_file raises on a long text)
+        names_source = value in BUILT_IN or is_file or _FILE_NAME.fullmatch(value)
+        return load_questions(value) if names_source else [Question(value)]
+    is_table = is_instance(value, "pandas", "DataFrame") or is_instance(value, "datasets", "Dataset")
+    if is_table or isinstance(value, Mapping | bytes) or not isinstance(value, Iterable):
         return load_questions(value)
-    items = [value] if isinstance(value, str | Question) else list(value)
+    items = [plain(item) for item in value]
     if not items:
         raise InputError("There are no questions. Pass at least one.")
-    return [item if isinstance(item, Question) else Question(item) for item in items]
+    if all(isinstance(item, Mapping) for item in items):
+        return load_questions(items)
+    questions = []
+    for position, item in enumerate(items):
+        try:
+            questions.append(item if isinstance(item, Question) else Question(item))
+        except InputError as error:
+            raise InputError(f"questions[{position}]: {error}") from None
+    return questions
+
+
+def _without_repeats(questions: list[Question]) -> list[Question]:
+    """TriviaQA's `rc` joins its web and Wikipedia sets, which share most of their questions."""
+    kept: dict[str, Question] = {}
+    for question in questions:
+        text = " ".join(question.text.casefold().split())
+        first = kept.get(text, question)
+        kept[text] = replace(first, aliases=tuple(dict.fromkeys(first.aliases + question.aliases)))
+    return list(kept.values())
+
+
+def _sample(questions: list[Question], limit: int | None, seed: int) -> list[Question]:
+    if limit is None:
+        return questions
+    generator = random.Random(int(seed))  # only random() gives the same numbers in every version of Python
+    draws = [generator.random() for _ in questions]
+    return [questions[i] for i in sorted(sorted(range(len(questions)), key=draws.__getitem__)[:limit])]

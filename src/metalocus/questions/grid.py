@@ -1,0 +1,100 @@
+"""Finding the header in rows of cells, as spreadsheets and delimited text give them."""
+
+import reprlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from metalocus.errors import InputError, warn
+from metalocus.questions.cells import is_blank, is_written_list
+from metalocus.questions.table import MAX_COLUMNS, Layout, Table, check_size
+
+Grid = list[tuple[int, Sequence[Any]]]
+"""The rows that are not blank, each with its number."""
+
+HEADER_WITHIN = 30
+
+
+def find_header(grid: Grid, layout: Layout) -> tuple[int, int]:
+    """The header's score, which is 0 if there is none, and its index."""
+    scores = [_score(cells[:MAX_COLUMNS], layout) for _, cells in grid[:HEADER_WITHIN]] or [0]
+    index = scores.index(max(scores))
+    if scores[index : index + 2] == [1, 1]:  # the title "Questions" above the header "question"
+        index += 1
+    return scores[index], index
+
+
+def _score(cells: Sequence[Any], layout: Layout) -> int:
+    score = layout.header_score(cells)
+    is_answer = score == 1 and _asks(cells[0]) and not layout.header_score(cells[:1])  # "Which letter follows P?,Q"
+    return 0 if is_answer else score
+
+
+def from_grid(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
+    score, index = find_header(grid, layout)
+    if not score:
+        return _without_header(name, unit, grid, layout)
+    header_number, header = grid[index]
+    check_size(name, _width(header), MAX_COLUMNS, "columns")
+    columns = ["" if is_blank(cell) else str(cell).strip() for cell in header[: _width(header)]]
+    if repeated := [column for column, count in Counter(columns).items() if column and count > 1]:
+        raise InputError(f"{name}, {unit} {header_number}: two columns are called {repeated[0]!r}. Rename one.")
+    for number, cells in grid[:index]:
+        if _width(cells) >= len(columns) or any(map(_asks, cells)):
+            warn(f"{name}, {unit} {number} is above the header, so it was skipped. If it is a question, move it down.")
+            break
+    names = [column or f"Unnamed: {position}" for position, column in enumerate(columns)]
+    rows: list[tuple[int, Any]] = []
+    for number, cells in grid[index + 1 :]:
+        if len(cells) > len(names) and _width(cells) > len(names):
+            raise InputError(
+                f"{name}, {unit} {number} has {_width(cells)} cells, but the header has {len(names)}. "
+                "Name every column, and put double quotes around text that holds the separator."
+            )
+        if cells != header:  # files joined end to end repeat their header
+            rows.append((number, dict(zip(names, [*cells, *[None] * (len(names) - len(cells))], strict=False))))
+    return Table(name, unit, rows, all_text=True)
+
+
+def _without_header(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
+    """Read questions, alone or beside their answers, where the first row is clearly not a header."""
+    wanted = next(iter(layout.roles))
+    if not grid or (wanted == "question" and not layout.chosen.get(wanted)):
+        first = next((i for i, (_, cells) in enumerate(grid[:HEADER_WITHIN]) if _is_question(cells)), 0)
+        titles, body = grid[:first], grid[first:]
+        widths = {_width(cells) for _, cells in body}
+        alone = widths == {1} and not titles and _asks(body[0][1][0])
+        answered = 2 in widths and widths <= {1, 2} and _is_question(body[0][1]) and _are_answered(body)
+        if not grid or alone or (answered and all(_width(cells) == 1 for _, cells in titles)):
+            if titles:
+                warn(
+                    f"{name}, {unit} {titles[0][0]} was skipped as a title. If it is a question, add a header above it."
+                )
+            columns = layout.positional[: max(widths, default=1)]
+            return Table(name, unit, [(number, dict(zip(columns, cells, strict=False))) for number, cells in body])
+    number, cells = next((row for row in grid[:HEADER_WITHIN] if _width(row[1]) > 1), grid[0])
+    raise InputError(
+        f"{name} has no column called {layout.chosen.get(wanted) or wanted!r}; {unit} {number} holds "
+        f"{reprlib.repr(list(cells))}. Add a header row such as {','.join(layout.positional)!r}, "
+        f"or name the column with {wanted}=."
+    )
+
+
+def _is_question(cells: Sequence[Any]) -> bool:
+    return _asks(cells[0]) or (len(cells) > 1 and is_written_list(cells[1]))
+
+
+def _are_answered(body: Grid) -> bool:
+    """Whether the second cells are answers, and not more questions or the rest of one that a comma cut."""
+    seconds = [cells[1] for _, cells in body if len(cells) > 1]
+    if any(map(is_written_list, seconds)):
+        return True
+    return not any(map(_asks, seconds)) and 2 * sum(_asks(cells[0]) for _, cells in body) > len(body)
+
+
+def _asks(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.rstrip().endswith(("?", "？", "؟"))
+
+
+def _width(cells: Sequence[Any]) -> int:
+    return next((width for width in range(len(cells), 0, -1) if not is_blank(cells[width - 1])), 0)

@@ -1,0 +1,60 @@
+"""Turning a table's rows into questions."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from metalocus.errors import InputError, warn
+from metalocus.questions.cells import as_aliases, as_extra_column, as_question_text, as_text, is_written_list
+from metalocus.questions.question import Question
+from metalocus.questions.table import Table, key
+
+_INDEX = re.compile(r"(?:unnamed|indexlevel)\d+|index|")
+
+
+def build_questions(
+    table: Table,
+    text: str,
+    *,
+    answers: Sequence[str],
+    category: Sequence[str],
+    id: Sequence[str],
+    extras: Sequence[dict[str, Any]],
+) -> list[Question]:
+    """A question for each row. Each role is given as the columns that play it, which may be none."""
+    questions = []
+    for (number, cells), extra in zip(table.rows, extras, strict=True):
+        try:
+            aliases = dict.fromkeys(alias for column in answers for alias in as_aliases(cells.get(column)))
+            kind, name = (as_text(cells.get(columns[0])) if columns else None for columns in (category, id))
+            questions.append(Question(as_question_text(cells.get(text)), tuple(aliases), kind, name, extra))
+        except InputError as error:
+            raise InputError(f"{table.place(number)}: {error}") from None
+    if answers:
+        _warn_of_doubtful_answers(table, answers, questions)
+    return questions
+
+
+def _warn_of_doubtful_answers(table: Table, answers: Sequence[str], questions: Sequence[Question]) -> None:
+    missing = [number for (number, _), question in zip(table.rows, questions, strict=True) if not question.aliases]
+    if missing:
+        warn(
+            f"{table.place(missing[0])} has no gold answer ({len(missing):,} of {len(questions):,} have none). "
+            "Such questions are kept, but not graded."
+        )
+    for number, cells in table.rows:
+        for cell in map(cells.get, answers):
+            if isinstance(cell, str) and re.search(r"[|;\n]", cell.strip()) and not is_written_list(cell):
+                warn(f'{table.place(number)}: {cell[:60]!r} is read as one answer. For two, write ["x", "y"].')
+                return
+
+
+def other_columns(table: Table, used: Collection[str]) -> list[dict[str, Any]]:
+    """Each row's remaining cells, without row numbers and nested records."""
+    columns = {}
+    for name in table.columns:
+        if name not in used:
+            values = as_extra_column([cells.get(name) for _, cells in table.rows], all_text=table.all_text)
+            if values and not (_INDEX.fullmatch(key(name)) and all(isinstance(value, int | None) for value in values)):
+                columns[name] = values
+    return [{name: values[row] for name, values in columns.items()} for row in range(len(table.rows))]

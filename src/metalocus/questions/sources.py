@@ -1,0 +1,131 @@
+"""Opening whatever a user passed as a table: a name, a file, a DataFrame, a Dataset or records."""
+
+import os
+import re
+import reprlib
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from metalocus.errors import InputError, warn
+from metalocus.questions.delimited import read_delimited
+from metalocus.questions.records import from_dataset, from_document, from_frame, read_json, without_evidence
+from metalocus.questions.table import MAX_BYTES, MAX_ROWS, Layout, Table, check_size
+from metalocus.questions.workbook import read_workbook
+
+BUILT_IN = ("facts", "triviaqa")
+FORMATS = "CSV, TSV, xlsx, Parquet, JSON, JSON Lines or plain text"
+_STARTS_JSON = re.compile(r"""\s*+(?:\{\s*+"|\[\s*+[{\["])""")
+_CONTROL = re.compile("[\x00-\x08\x0e-\x19]")
+
+
+def read_table(source: Any, layout: Layout, *, encoding: str | None = None, sheet: str | None = None) -> Table:
+    if isinstance(source, str) and source == "triviaqa":
+        return from_dataset("TriviaQA", _download_triviaqa(), layout)
+    if isinstance(source, str) and source == "facts":
+        source, encoding = Path(__file__).with_name("facts.jsonl"), "utf-8"
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser fails on "~draft.csv")
+        try:
+            return _read_file(path, layout, encoding, sheet)
+        except FileNotFoundError:
+            raise InputError(
+                f"There is no file {str(path)!r}. Give the path of a {FORMATS} file, or one of {BUILT_IN}."
+            ) from None
+        except OSError as error:
+            reason = error.strerror or error
+            raise InputError(
+                f"{str(path)[:300]} cannot be read ({reason}). Give the path of a {FORMATS} file."
+            ) from None
+    if is_instance(source, "pandas", "DataFrame"):
+        return from_frame(source, layout)
+    if is_instance(source, "datasets", "Dataset"):
+        return from_dataset("The Dataset", source, layout)
+    if is_instance(source, "datasets", "DatasetDict"):
+        raise InputError(f"The DatasetDict has the splits {list(source)}. Pass one of them: dataset['its name'].")
+    if isinstance(source, bytes) or not isinstance(source, Iterable):
+        raise InputError(f"Cannot read questions from {reprlib.repr(source)}. Pass a path, a DataFrame or a list.")
+    return from_document("The input", source, layout)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` without importing a slow library: its objects exist only once it has been imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _read_file(path: Path, layout: Layout, encoding: str | None, sheet: str | None) -> Table:
+    name, suffix = str(path), path.suffix.lower()
+    if "\0" in name:
+        raise FileNotFoundError
+    check_size(name, path.stat().st_size, MAX_BYTES, "bytes")
+    if suffix in (".xlsx", ".xlsm"):
+        return read_workbook(path, layout, sheet)
+    if suffix in (".parquet", ".pq"):
+        return _read_parquet(path, layout)
+    with path.open("rb") as file:
+        data = file.read(path.stat().st_size or MAX_BYTES)  # a pipe has no size
+    if data.startswith(b"PK\x03\x04") and b"xl/" in data:
+        return read_workbook(path, layout, sheet)
+    if data.startswith(b"PAR1"):
+        return _read_parquet(path, layout)
+    text = _decode(name, data, encoding).replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
+    del data
+    if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_JSON.match(text):
+        return read_json(name, text, layout)
+    return read_delimited(name, text, layout, may_be_lines=suffix not in (".csv", ".tsv"))
+
+
+def _decode(name: str, data: bytes, encoding: str | None) -> str:
+    if encoding is not None or not data:
+        try:
+            return data.decode(encoding or "utf-8")
+        except (LookupError, UnicodeError, TypeError) as error:
+            raise InputError(f"{name} cannot be read as {encoding!r} ({error}). Save it as UTF-8.") from None
+    from bs4 import UnicodeDammit
+
+    # Goes by the byte-order mark, then tries these in order. Statistical detectors misread short files.
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    text, used = decoded.unicode_markup or "", decoded.original_encoding or ""
+    if (
+        decoded.contains_replacement_characters
+        or not used.startswith(("utf-", "windows-1252"))
+        or _CONTROL.search(text[:4096])
+    ):
+        raise InputError(
+            f"{name} is not text in UTF-8, Windows-1252 or UTF-16 with a byte-order mark. "
+            f"Save it as {FORMATS} in UTF-8, or pass encoding=."
+        )
+    if used == "windows-1252" and (match := re.search(r"[^\x00-\x7f]", text)):
+        example = text[max(match.start() - 15, 0) : match.end() + 15]
+        warn(
+            f"{name} is not UTF-8, so it was read as Windows-1252: {example!r}. "
+            "If that looks wrong, save it as UTF-8 or pass encoding=."
+        )
+    return text
+
+
+def _read_parquet(path: Path, layout: Layout) -> Table:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with ParquetFile(path) as file:
+            check_size(str(path), file.metadata.num_rows, MAX_ROWS, "rows")
+            records = file.read(columns=without_evidence(file.schema_arrow.names)).to_pylist()
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} cannot be read as Parquet ({error}). Export it again.") from None
+    return from_document(str(path), records, layout)
+
+
+def _download_triviaqa() -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset("mandarjoshi/trivia_qa", "rc.nocontext", split="validation")
+    except Exception as error:  # datasets passes on the errors of several network libraries
+        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise InputError(
+            f"TriviaQA (mandarjoshi/trivia_qa) could not be downloaded from the Hugging Face Hub: {reason}. "
+            'Check the connection, or pass a file of questions, or "facts", which needs no download.'
+        ) from error

@@ -1,0 +1,113 @@
+"""Rows under named columns: what every format is read into, and which columns play which role."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from metalocus.errors import InputError
+
+MAX_BYTES = 2 * 1024**3
+MAX_ROWS = 5_000_000
+MAX_COLUMNS = 1_000
+MAX_NESTING = 64
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` pairs each row's number, as its author would count it, with its cells. `unit` names that count."""
+
+    name: str
+    unit: str
+    rows: list[tuple[int, Mapping[str, Any]]]
+    all_text: bool = False
+    columns: list[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        check_size(self.name, len(self.rows), MAX_ROWS, "rows")
+        if not self.rows:
+            raise InputError(f"{self.name} holds no questions. Add at least one.")
+        object.__setattr__(self, "columns", list(dict.fromkeys(name for _, cells in self.rows for name in cells)))
+        check_size(self.name, len(self.columns), MAX_COLUMNS, "columns")
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+
+def check_size(name: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InputError(
+            f"{name} has {size:,} {unit} and the limit is {limit:,}. Split it, or keep only what you need."
+        )
+
+
+def key(column: object) -> str:
+    """A column's name without case, spaces or punctuation: `Question ID` and `question_id` are one name."""
+    return re.sub(r"[\W_]+", "", str(column).casefold())
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a table should hold.
+
+    Args:
+        roles: For each role, the column names that it goes by, parted by spaces. Every header has the first role.
+        chosen: The columns that the user named, by role.
+        positional: The roles of two unnamed columns.
+    """
+
+    roles: Mapping[str, str]
+    chosen: Mapping[str, Any]
+    positional: tuple[str, str]
+
+    def header_score(self, cells: Iterable[object]) -> int:
+        """How many roles a row names; 0 if it cannot be the header."""
+        keys = {key(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
+        named = [
+            not keys.isdisjoint(map(key, self._named(role) or names.split())) for role, names in self.roles.items()
+        ]
+        return sum(named) if named[0] else 0
+
+    def find(self, table: Table, role: str, *, rivals: bool = False) -> list[str]:
+        """The columns that the user named for a role, or else the one with the role's most usual name.
+
+        With `rivals`, two columns that could both play the role are an error.
+        """
+        if named := self._named(role):
+            return [self._exact(table, role, name) for name in named]
+        if self.chosen.get(role) is not None:
+            return []
+        taken = {key(name) for other in self.roles for name in self._named(other)}
+        free = [(key(column), column) for column in table.columns if key(column) not in taken]
+        found = [column for name in self.roles[role].split() for known, column in free if known == key(name)]
+        if len(found) > 1 and (rivals or key(found[0]) == key(found[1])):
+            raise InputError(
+                f"{table.name} has more than one column for the {role}: {_listed(found)}. "
+                f"Rename all but one, or pass {role}={found[0]!r}."
+            )
+        return found[:1]
+
+    def require(self, table: Table, role: str) -> str:
+        found = self.find(table, role)
+        if len(found) != 1:
+            raise InputError(
+                f"{table.name} needs one {role!r} column, and has {_listed(table.columns)}. "
+                f"Call one {role!r}, or pass {role}='its name'."
+            )
+        return found[0]
+
+    def _named(self, role: str) -> list[str]:
+        chosen = self.chosen.get(role)
+        return (
+            [] if chosen is None else [str(name) for name in (chosen if isinstance(chosen, list | tuple) else [chosen])]
+        )
+
+    def _exact(self, table: Table, role: str, name: str) -> str:
+        found = [name] if name in table.columns else [column for column in table.columns if key(column) == key(name)]
+        if len(found) != 1:
+            raise InputError(f"{table.name} has no column {name!r}. Set {role}= to one of {_listed(table.columns)}.")
+        return found[0]
+
+
+def _listed(columns: Sequence[str]) -> str:
+    return ", ".join(repr(column[:40]) for column in columns[:20]) + (", ..." if len(columns) > 20 else "")
