@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from metalocus.errors import InputError
+from metalocus.errors import InputError, warn
 from metalocus.questions.table import MAX_NESTING, key
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+" """.strip()
@@ -20,9 +20,11 @@ _ITEM = re.compile(rf"{_QUOTED}|-?\d++(?:\.\d++)?+", re.DOTALL)
 # Items are parted by commas or, as NumPy prints them, by spaces, which Python would join into one answer.
 _FLAT_LIST = re.compile(rf"[\[(]\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=[\])])))*+[\])]", re.DOTALL)
 _STARTS_STRUCTURE = re.compile(
-    r"""\[\s*+(?:[\[{'"‘“\]]|[^\]]*,.*\]$|-?[\d.]+\s*\]$)|\{\s*+['"]|\(\s*+['"].*,.*\)$""", re.DOTALL
+    r"""\[\s*+(?:[\[{'"‘“\]]|[^\],]*+,.*\]$|-?[\d.]+\s*\]$)|\{\s*+['"]|\(\s*+['"][^,]*+,.*\)$""", re.DOTALL
 )
 _DESCRIPTION = re.compile(r"""\(description ("(?:[^"\\]|\\.)*+"|[^\s()"]++)\)""")
+_GAPS = ("na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[.,\s]\d{3})+")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 
@@ -78,7 +80,7 @@ def is_written_list(value: Any) -> bool:
 
 
 def _parse(text: str) -> Any:
-    if text.startswith("(list (description "):  # WebQuestions
+    if text.startswith("(list (description ") and text.endswith("))"):  # WebQuestions
         return [_unquote(item) for item in _DESCRIPTION.findall(text)]
     if not is_written_list(text):
         return text
@@ -131,7 +133,7 @@ def _flatten(value: Any, depth: int) -> list[str]:
     return [text] if (text := as_text(value)) else []
 
 
-def as_extra_column(values: list[Any], *, all_text: bool) -> list[Any] | None:
+def as_extra_column(name: str, values: list[Any], *, all_text: bool) -> list[Any] | None:
     """A column as JSON-able values, or `None` if it holds nested records, such as evidence documents."""
     values = [plain(value) for value in values]
     lists = [value for value in values if isinstance(value, list | tuple)]
@@ -141,16 +143,20 @@ def as_extra_column(values: list[Any], *, all_text: bool) -> list[Any] | None:
     if any(isinstance(item, Mapping | list | tuple | bytes) for item in items):
         return None
     values = [[_scalar(item) for item in v] if isinstance(v, list | tuple) else _scalar(v) for v in values]
-    if all_text:
-        texts = [as_text(value) for value in values]
-        if all(text is None or text.lower() in ("true", "false") for text in texts):
-            return [text and text.lower() == "true" for text in texts]
-        numbers = [text if text and _NUMBER.fullmatch(text) else None for text in texts]
-        gaps = (None, "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null")
-        if any(numbers) and all(number or text in gaps for number, text in zip(numbers, texts, strict=True)):
-            return [number and json.loads(number) for number in numbers]
-        return texts
-    return values
+    return _typed(name, [as_text(value) for value in values]) if all_text else values
+
+
+def _typed(name: str, texts: list[str | None]) -> list[Any]:
+    """A column of text as booleans or numbers, if that is all that it holds."""
+    if all(text is None or text.lower() in ("true", "false") for text in texts):
+        return [text and text.lower() == "true" for text in texts]
+    given = {text for text in texts if text and text.lower() not in _GAPS}
+    others = [text for text in given if not text.isdigit()]
+    if others and all(map(_GROUPED.fullmatch, others)) and (len(others) < len(given) or "." not in others[0]):
+        warn(f"{name} is kept as text, since {min(others)!r} may be thousands or a fraction. Remove the separators.")
+    elif given and all(map(_NUMBER.fullmatch, given)):
+        return [json.loads(text) if text and text in given else None for text in texts]
+    return texts
 
 
 def _scalar(value: Any) -> Any:

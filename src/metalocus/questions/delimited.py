@@ -12,7 +12,7 @@ from metalocus.questions.grid import HEADER_WITHIN, Grid, find_header, from_grid
 from metalocus.questions.table import MAX_BYTES, MAX_ROWS, Layout, Table, check_size
 
 _SEPARATORS = "\t,;|"
-_SAMPLE = 200_000
+_SAMPLE = 130_000  # characters; under the csv module's limit on a cell
 
 
 def read_delimited(name: str, text: str, layout: Layout, *, may_be_lines: bool) -> Table:

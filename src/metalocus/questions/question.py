@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from metalocus.errors import InputError
@@ -55,7 +55,7 @@ def _aliases(value: object) -> tuple[str, ...]:
 
 
 def _text(value: object, what: str) -> str:
-    if not isinstance(value, str | Integral) and not (isinstance(value, Real) and value == value):
+    if not isinstance(value, str) and not (isinstance(value, Real) and value == value):
         raise InputError(f"{what} must be text, not {reprlib.repr(value)}.")
     text = str(value)
     if len(text) > MAX_TEXT_LENGTH:

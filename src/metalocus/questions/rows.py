@@ -32,7 +32,23 @@ def build_questions(
             raise InputError(f"{table.place(number)}: {error}") from None
     if answers:
         _warn_of_doubtful_answers(table, answers, questions)
+    if category:
+        _warn_of_doubtful_categories(table, questions)
     return questions
+
+
+def _warn_of_doubtful_categories(table: Table, questions: Sequence[Question]) -> None:
+    first_rows: dict[str | None, int] = {}
+    for (number, _), question in zip(table.rows, questions, strict=True):
+        first_rows.setdefault(question.category, number)
+    spellings: dict[str, str] = {}
+    for category, number in first_rows.items():
+        if category is None:
+            if len(first_rows) > 1:
+                warn(f"{table.place(number)} has no category, though others have. Fill it in, also in merged cells.")
+        elif (first := spellings.setdefault(key(category), category)) != category:
+            warn(f"{table.place(number)}: {category!r} and {first!r} are two categories. If they are one, respell it.")
+            return
 
 
 def _warn_of_doubtful_answers(table: Table, answers: Sequence[str], questions: Sequence[Question]) -> None:
@@ -54,7 +70,8 @@ def other_columns(table: Table, used: Collection[str]) -> list[dict[str, Any]]:
     columns = {}
     for name in table.columns:
         if name not in used:
-            values = as_extra_column([cells.get(name) for _, cells in table.rows], all_text=table.all_text)
+            cells = [row.get(name) for _, row in table.rows]
+            values = as_extra_column(f"{table.name}, column {name!r}", cells, all_text=table.all_text)
             if values and not (_INDEX.fullmatch(key(name)) and all(isinstance(value, int | None) for value in values)):
                 columns[name] = values
     return [{name: values[row] for name, values in columns.items()} for row in range(len(table.rows))]
