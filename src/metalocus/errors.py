@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from numbers import Integral, Real
 from pathlib import Path
 
 
@@ -36,3 +37,17 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, MetalocusWarning, stacklevel=level)
+
+
+def checked_count(value: object, name: str, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def checked_fraction(value: object, name: str, *, closed: bool = False) -> float:
+    """A number between 0 and 1, which with `closed` may also be 0 or 1."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else float("nan")
+    if not (0 <= number <= 1 if closed else 0 < number < 1):
+        raise InputError(f"{name} must be a fraction between 0 and 1, such as 0.2, not {value!r}.")
+    return number

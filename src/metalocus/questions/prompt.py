@@ -47,7 +47,7 @@ INSTRUCTION = "Answer the question with the answer alone, in as few words as pos
 EXAMPLES = (
     ("Which planet has the Great Red Spot?", "Jupiter"),
     ("Who composed the opera The Magic Flute?", "Mozart"),
-    ("Which fruit is dried to make a prune?", "Plum"),
+    ("Which river flows through Basel?", "Rhine"),
 )
 
 

@@ -1,0 +1,264 @@
+"""`Cache`: what one pass of a model over a set of questions left behind."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from metalocus.cache.rows import Rows
+from metalocus.cache.store import Labels, Manifest, Store, key_of
+from metalocus.errors import InputError, NotTestableError, StoreError, checked_count, checked_fraction, warn
+from metalocus.questions.grading import contains_alias, exact_match
+from metalocus.questions.prompt import Prompt
+from metalocus.questions.question import Question
+from metalocus.sites import checked_index, resid_post
+
+NAMES = ("known", "unknown")
+_COLUMNS = ("answer", "entropy", "varentropy", "first_token", "stop", "answer_tokens", "prompt_tokens")
+
+
+def grade(questions: Sequence[Question], answers: Sequence[str]) -> Labels:
+    return {
+        "known": list(map(contains_alias, questions, answers)),
+        "exact_match": list(map(exact_match, questions, answers)),
+    }
+
+
+def identity_of(text: str) -> str:
+    """A hash that is equal for questions that differ only in case, spacing or final punctuation."""
+    return key_of(" ".join(text.casefold().split()).rstrip("?.! "))[:16]
+
+
+class Cache:
+    """Answers, labels and activations, a row for each question. Make one with `capture` or `Cache.open`.
+
+    Indexing, `split`, `balanced` and `relabel` give views that share the activations.
+    """
+
+    def __init__(self, rows: Rows, questions: Sequence[Question], labels: Labels | None = None) -> None:
+        self._rows = rows
+        self._questions = list(questions)
+        self._index = rows.locate(self._questions)
+        labels = labels or grade(self._questions, rows.answers(self._questions))
+        self._known = pd.array(labels["known"], dtype="boolean")
+        self._exact = pd.array(labels["exact_match"], dtype="boolean")
+        self._names = NAMES
+
+    @classmethod
+    def open(cls, path: str | Path) -> "Cache":
+        """Open a folder that `capture` wrote. Needs no model, writes nothing, and runs no code from it."""
+        store = Store(path)
+        manifest = store.manifest()
+        questions, labels = store.questions()
+        rows = Rows(manifest, store.shards(), store.path)
+        present = [question for question in questions if key_of(question.text) in rows.index]
+        if len(present) < len(questions):
+            state = f"The cache at {store.path} holds {len(present):,} of its {len(questions):,} questions"
+            if labels is not None or not present:
+                raise StoreError(f"{state}: shards are missing. Run the same capture again to compute them.")
+            warn(f"{state}, the longest ones. Run the same capture again to finish it.")
+        return cls(rows, present, labels)
+
+    def __len__(self) -> int:
+        return len(self._questions)
+
+    @property
+    def prompt(self) -> Prompt:
+        return self._manifest.prompt
+
+    @property
+    def questions(self) -> list[Question]:
+        return list(self._questions)
+
+    @property
+    def hooks(self) -> list[str]:
+        """The sites that `resid` can read."""
+        return list(self._manifest.sites)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """A row for each question, in input order. `known` is missing where there is no gold answer."""
+        return self._frame.copy()
+
+    def resid(self, layer: int | str, *, position: str = "prompt") -> Float[Tensor, "question d_model"]:
+        """The activation at the last token of the `"prompt"` or of the `"answer"`, by block number or hook name."""
+        if position not in ("prompt", "answer"):
+            raise InputError(f"position must be 'prompt' or 'answer', not {position!r}.")
+        return self._tensor(f"{position}/{self._site(layer)}")
+
+    @property
+    def locality(self) -> Float[Tensor, "question layer head"]:
+        """The paper's equation 3: each head's mean attention within three tokens, over the whole prompt."""
+        return self._tensor("attention/locality")
+
+    def direction(self, layer: int | str) -> Float[Tensor, " d_model"]:
+        """The Known mean minus the Unknown mean at the last prompt token."""
+        labelled, known = self._labelled(least=1)
+        resid, first = labelled.resid(layer), torch.from_numpy(known)
+        return resid[first].mean(0) - resid[~first].mean(0)
+
+    def __getitem__(self, selection: Any) -> "Cache":
+        """The questions picked by booleans, positions or a slice. A missing boolean leaves its question out."""
+        if isinstance(selection, slice):
+            return self._take(np.arange(len(self))[selection])
+        if isinstance(selection, pd.Series) and selection.dtype.kind == "b":
+            selection = self._aligned(selection)
+        chosen = pd.array(np.atleast_1d(selection) if np.ndim(selection) == 0 else _plain(selection))
+        if chosen.dtype.kind == "b" and len(chosen) == len(self):
+            return self._take(np.flatnonzero(chosen.to_numpy(dtype=bool, na_value=False)))
+        if len(chosen) == 0 or (chosen.dtype.kind in "iu" and all(-len(self) <= i < len(self) for i in chosen)):
+            return self._take(chosen.to_numpy(dtype=np.int64))
+        raise InputError(f"Index a cache with {len(self)} booleans, with positions below {len(self)}, or with a slice.")
+
+    __iter__ = None  # iterate over .questions or .frame
+
+    def split(self, size: float | int = 0.5, *, seed: int = 0) -> tuple["Cache", "Cache"]:
+        """Two random parts; `size` is the first one's fraction or count. A question's repeats stay together."""
+        count = int(size) if isinstance(size, Integral) else round(checked_fraction(size, "size") * len(self))
+        groups = pd.factorize(self._identities)[0]
+        sizes = np.bincount(groups)
+        first, room = np.zeros(len(sizes), dtype=bool), count
+        for group in np.random.default_rng(seed).permutation(len(sizes)):
+            if sizes[group] <= room:
+                first[group], room = True, room - sizes[group]
+        if first.all() or not first.any():
+            raise NotTestableError(f"Splitting {len(self)} questions at {size!r} leaves one part empty.")
+        return self._take(np.flatnonzero(first[groups])), self._take(np.flatnonzero(~first[groups]))
+
+    def balanced(self, n: int | None = None, *, seed: int = 0) -> "Cache":
+        """`n` random questions of each label, as in the paper; by default as many as the rarer label has."""
+        labelled, known = self._labelled(least=1 if n is None else checked_count(n, "n"))
+        rng, size = np.random.default_rng(seed), n or min(known.sum(), (~known).sum())
+        chosen = [rng.choice(np.flatnonzero(group), size, replace=False) for group in (known, ~known)]
+        return labelled._take(np.sort(np.concatenate(chosen)))
+
+    def relabel(self, labels: str | Any | Callable[[Question, str], Any], *, names: tuple[str, str] = NAMES) -> "Cache":
+        """The same questions in two other groups, which findings then call by `names`.
+
+        Args:
+            labels: A column of `frame`, a value for each question, or `grader(question, answer)`. True (or
+                `names[0]`) is the first group, False (or `names[1]`) the second, and a missing value neither.
+        """
+        if (
+            isinstance(names, str)
+            or len(names) != 2
+            or names[0] == names[1]
+            or not all(isinstance(n, str) for n in names)
+        ):
+            raise InputError(f"names must be two different words, such as ('real', 'invented'), not {names!r}.")
+        if isinstance(labels, str):
+            if labels not in self._frame:
+                raise InputError(f"There is no column {labels!r}. The columns are {', '.join(self._frame)}.")
+            labels = self._frame[labels]
+        elif callable(labels):
+            labels = list(map(labels, self._questions, self._frame["answer"]))
+        elif isinstance(labels, pd.Series):
+            labels = self._aligned(labels)
+        if np.ndim(labels) != 1 or len(labels) != len(self):
+            raise InputError(f"labels must hold one value for each of the {len(self)} questions.")
+        meaning: dict[object, bool] = {True: True, False: False, "true": True, "false": False}
+        meaning |= {names[0].casefold(): True, names[1].casefold(): False}
+        values = [None if pd.isna(v) else v.strip().casefold() if isinstance(v, str) else v for v in _plain(labels)]
+        if strange := [value for value in values if value is not None and value not in meaning]:
+            raise InputError(f"The label {strange[0]!r} is none of True, False, {names[0]!r} and {names[1]!r}.")
+        view = self._take(np.arange(len(self)))
+        view._known, view._names = pd.array([meaning.get(v) for v in values], dtype="boolean"), (names[0], names[1])
+        return view
+
+    def __str__(self) -> str:
+        known, cut = self._known, int((self._column("stop") == "length").sum())
+        counts = f"{known.sum():,} {self._names[0]}, {(~known).sum():,} {self._names[1]}"
+        if known.isna().any():
+            counts += f", {known.isna().sum():,} without a label"
+        return (
+            f"{len(self):,} questions put to {self._manifest.model} ({self._manifest.dtype}): {counts}. "
+            f"{cut:,} answers were cut off at {self._manifest.max_new_tokens} tokens."
+        )
+
+    def __repr__(self) -> str:
+        return f"<Cache: {self}>"
+
+    def _repr_html_(self) -> str:
+        from metalocus.views.display import cache_html
+
+        return cache_html(str(self), self._frame, self._names)
+
+    # What follows is for the package's own analyses.
+
+    @property
+    def _manifest(self) -> Manifest:
+        return self._rows.manifest
+
+    @cached_property
+    def _frame(self) -> pd.DataFrame:
+        questions = self._questions
+        frame = pd.DataFrame(
+            {
+                "question": [q.text for q in questions],
+                "category": [q.category for q in questions],
+                "answer": self._column("answer"),
+                "gold": [q.aliases[0] if q.aliases else None for q in questions],
+                "known": self._known,
+                "exact_match": self._exact,
+                **{name: self._column(name) for name in _COLUMNS[1:]},
+                "answer_logprob": [scores.mean() for scores in self._rows.answer_scores("token_logprob", self._index)],
+                "aliases": [q.aliases for q in questions],
+                "id": [q.id for q in questions],
+            }
+        )
+        extra = pd.DataFrame([dict(q.extra) for q in questions], index=frame.index)
+        return frame.join(extra.rename(columns=str), rsuffix="_source")
+
+    @cached_property
+    def _identities(self) -> np.ndarray:
+        return np.array([identity_of(question.text) for question in self._questions], dtype=object)
+
+    def _column(self, name: str) -> np.ndarray:
+        return self._rows.column(name, self._index)
+
+    def _tensor(self, name: str) -> Float[Tensor, "question ..."]:
+        return self._rows.tensor(name, self._index)
+
+    def _site(self, layer: int | str) -> str:
+        if not isinstance(layer, str):
+            return resid_post(checked_index(layer, self._manifest.n_layers, "layer"))
+        if layer not in self._manifest.sites:
+            raise InputError(f"The cache does not hold {layer!r}. See cache.hooks, or capture with hooks=[{layer!r}].")
+        return layer
+
+    def _labelled(self, *, least: int) -> tuple["Cache", Bool[np.ndarray, " question"]]:
+        """The questions that have a label, and their labels. There must be `least` of each."""
+        view = self._take(np.flatnonzero(~self._known.isna())) if self._known.isna().any() else self
+        known = view._known.to_numpy(dtype=bool)
+        if not len(known):
+            raise NotTestableError("No question has a label. Give gold answers, or two groups with cache.relabel().")
+        if min(known.sum(), (~known).sum()) < least:
+            raise NotTestableError(
+                f"There are {known.sum()} {self._names[0]} and {(~known).sum()} {self._names[1]} questions, and this "
+                f"needs at least {least} of each. Add questions of the rarer kind."
+            )
+        return view, known
+
+    def _aligned(self, series: pd.Series) -> pd.Series:
+        """A column of a sorted `frame` goes by its index, as it would in pandas."""
+        return series.sort_index() if set(series.index) == set(range(len(self))) else series
+
+    def _take(self, positions: Int[np.ndarray, " chosen"]) -> "Cache":
+        view = copy(self)
+        view.__dict__.pop("_frame", None)
+        view.__dict__.pop("_identities", None)
+        view._questions = [self._questions[position] for position in positions]
+        view._index, view._known, view._exact = self._index[positions], self._known[positions], self._exact[positions]
+        return view
+
+
+def _plain(values: Any) -> list[Any]:
+    return values.tolist() if hasattr(values, "tolist") else list(values)

@@ -1,0 +1,137 @@
+"""Filling a `Cache`, in memory or resumably on disk."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from metalocus.cache.cache import Cache, grade
+from metalocus.cache.rows import Rows
+from metalocus.cache.shard import Shard
+from metalocus.cache.store import Store, key_of
+from metalocus.capturing.observe import Observer, manifest_of
+from metalocus.errors import InputError, checked_count, warn
+from metalocus.model.lens import Lens
+from metalocus.model.runner import Runner
+from metalocus.model.text import Tokens
+from metalocus.questions.load import as_questions
+from metalocus.questions.prompt import Prompt
+from metalocus.questions.question import Question
+from metalocus.sites import block_of, kind_of, residual_sites
+from metalocus.team import Team
+
+MAX_NEW_TOKENS = 16
+
+
+def capture(
+    model: Any,
+    questions: Any,
+    *,
+    prompt: Prompt | None = None,
+    path: str | Path | None = None,
+    max_new_tokens: int = MAX_NEW_TOKENS,
+    hooks: Sequence[str] = (),
+    token_budget: int | None = None,
+) -> Cache:
+    """Ask each question once, and keep its answer, its label and all that the analyses need.
+
+    Args:
+        questions: `Question`s or strings, or anything that `load_questions` reads.
+        prompt: Left out, an instruction and three examples, after which the first token is the answer's.
+        path: A folder. The same call then resumes after any interruption, and more questions extend it.
+        max_new_tokens: Longer answers are cut off, which may cost them their label; `frame.stop` says which were.
+        hooks: More sites to keep, as `"blocks.3.hook_mlp_out"`, or `"hook_mlp_out"` for that of every block.
+        token_budget: Tokens in a batch. More is faster on a GPU; fewer take less memory, and lose less to a kill.
+    """
+    return capture_with(
+        Team(), Runner(model, prompt, token_budget), as_questions(questions), path, max_new_tokens, hooks
+    )
+
+
+def capture_with(
+    team: Team,
+    runner: Runner,
+    questions: list[Question],
+    path: str | Path | None,
+    max_new_tokens: int,
+    hooks: Sequence[str],
+) -> Cache:
+    max_new_tokens = checked_count(max_new_tokens, "max_new_tokens")
+    observer = Observer(runner, _sites(runner.lens, hooks), max_new_tokens)
+    texts = [question.text for question in questions]
+    prompts = dict(zip(texts, runner.text.encode(texts, room=max_new_tokens), strict=True))
+    runner.text.warn_if_thinking()
+    if len(prompts) < len(texts) and team.leads:
+        warn(
+            f"{len(texts) - len(prompts)} questions are repeats. The statistics count each row as a separate question."
+        )
+    manifest = manifest_of(runner, observer.sites, max_new_tokens)
+    if path is None:
+        return Cache(Rows(manifest, list(_shards(observer, observer.plan(prompts), prompts, 0, team))), questions)
+
+    store = Store(path)
+    with store.claimed(manifest) if team.leads else nullcontext():
+        if team.leads:
+            everything = _merged(store.earlier_questions(), questions)
+            done = store.repair()
+            store.write_questions(everything, None)
+        batches = team.gather(_remaining(observer, prompts, done) if team.leads else [])
+        for shard in _shards(observer, team.share(batches), prompts, len(prompts) - sum(map(len, batches)), team):
+            store.add(shard)
+        team.wait()
+        rows = Rows(store.manifest(), store.shards(), store.path)
+        if not team.leads:
+            return Cache(rows, questions)
+        if any(key_of(question.text) not in rows.index for question in everything):
+            return Cache(rows, questions)  # an earlier, larger capture is still unfinished
+        labels = grade(everything, rows.answers(everything))
+        store.write_questions(everything, labels)
+        return Cache(rows, questions, labels if everything == questions else None)
+
+
+def _shards(
+    observer: Observer, batches: list[list[str]], prompts: dict[str, Tokens], done: int, team: Team
+) -> Iterator[Shard]:
+    total = done + sum(map(len, batches))
+    with tqdm(total=total, initial=done, desc="Capturing", unit=" questions", disable=not team.leads) as progress:
+        for batch in batches:
+            for shard in observer.runner.attempt(batch, lambda texts: observer(texts, prompts)):
+                yield shard
+                progress.update(len(shard.table))
+
+
+def _remaining(observer: Observer, prompts: dict[str, Tokens], done: set[str]) -> list[list[str]]:
+    """The batches still to run. Untouched ones keep their members, so resuming changes no bit of the result."""
+    whole, strays = [], {}
+    for batch in observer.plan(prompts):
+        missing = [text for text in batch if key_of(text) not in done]
+        if len(missing) == len(batch):
+            whole.append(batch)
+        else:
+            strays |= {text: prompts[text] for text in missing}
+    return whole + observer.plan(strays)
+
+
+def _merged(earlier: list[Question], asked: list[Question]) -> list[Question]:
+    """The folder's questions after this call. None is lost, and a bare string does not erase its gold answers."""
+    before = {question.text: question for question in earlier}
+    asked = [before.get(q.text, q) if q == Question(q.text) else q for q in asked]
+    now = {question.text: question for question in asked}
+    if before.keys() <= now.keys():
+        return asked
+    return [now.get(q.text, q) for q in earlier] + [q for q in asked if q.text not in before]
+
+
+def _sites(lens: Lens, hooks: Sequence[str]) -> list[str]:
+    """The residual sites, then the user's in a fixed order."""
+    standard, extra = residual_sites(lens.n_layers), set()
+    for name in [hooks] if isinstance(hooks, str) else hooks:
+        if not isinstance(name, str) or name.endswith(("pattern", "attn_scores")):
+            raise InputError(f"hooks takes names of sites with one vector for each token, not {name!r}.")
+        short = next((form for form in (name, f"hook_{name}") if f"blocks.0.{form}" in lens.points), None)
+        extra |= {f"blocks.{b}.{short}" for b in range(lens.n_layers)} if short and name not in lens.points else {name}
+    for site in [*standard, *extra]:
+        lens.point(site)
+    return standard + sorted(extra - set(standard), key=lambda site: (kind_of(site), block_of(site) or 0))

@@ -1,0 +1,73 @@
+"""Writing files whole or not at all, and reading back the versioned ones."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from metalocus.errors import StoreError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+T = TypeVar("T")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"Could not write {path}: {error.strerror or error}. Free some space or choose a folder that you can "
+            "write to, then run the same call again; finished work is kept."
+        ) from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def parquet_bytes(table: "pa.Table") -> bytes:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+    return sink.getvalue().to_pybytes()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"Could not read {path}: {error.strerror or error}. Check the path.") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise StoreError(f"{path} is damaged or was not written by metalocus ({error!r}). Make it again.") from error
+
+
+def check_format(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise StoreError(
+            f"{path} has format {found}, and this metalocus reads formats up to {newest}. Upgrade metalocus to open it."
+        )
+
+
+def read_versioned_json(path: Path, newest: int, build: Callable[[dict[str, Any]], T]) -> T:
+    with reading(path):
+        data = json.loads(path.read_bytes())
+        check_format(path, data["format"], newest)
+        return build(data)

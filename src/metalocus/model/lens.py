@@ -1,0 +1,135 @@
+"""One face for `TransformerBridge` and `HookedTransformer`, and temporary changes that are always undone."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from metalocus.errors import InputError, ModelError
+from metalocus.model.load import check_decoder_only
+
+Hook = Callable[[Tensor], Tensor | None]
+_LIBRARIES = ("transformer_lens.model_bridge", "transformers.", "accelerate.")
+_fingerprints: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
+
+
+class Lens:
+    """What the rest of `model/` needs to know about a user's model. Making one changes nothing."""
+
+    def __init__(self, model: Any) -> None:
+        classes = {cls.__name__ for cls in type(model).__mro__}
+        self.is_bridge = "TransformerBridge" in classes
+        if not self.is_bridge and "HookedTransformer" not in classes:
+            raise ModelError(
+                f"Expected a TransformerBridge or a HookedTransformer, not {type(model).__name__}. "
+                "Load the model with metalocus.load_model(name)."
+            )
+        if model.tokenizer is None:
+            raise ModelError("The model has no tokenizer. Pass tokenizer= when you make it.")
+        self.model = model
+        self.tokenizer = model.tokenizer
+        self.name = str(model.cfg.model_name)
+        self.config = getattr(model.original_model, "config", None) if self.is_bridge else None
+        self.family: str | None = getattr(self.config, "model_type", None)
+        if self.family is not None:
+            check_decoder_only(self.config, self.name)
+        elif getattr(model.cfg, "attention_dir", "causal") != "causal":
+            raise ModelError(f"{self.name} has bidirectional attention. Use a decoder-only model.")
+        self.n_layers: int = model.cfg.n_layers
+        self.n_heads: int = model.cfg.n_heads
+        self.d_model: int = model.cfg.d_model
+        self.n_ctx: int = model.cfg.n_ctx
+        self.core: nn.Module = model.original_model if self.is_bridge else model
+        weight = next(model.embed.parameters())
+        self.device = torch.device(model.cfg.device if weight.is_meta else weight.device)
+        self.dtype = weight.dtype
+
+    @cached_property
+    def points(self) -> dict[str, nn.Module]:
+        return self.model.hook_dict
+
+    @cached_property
+    def modules(self) -> dict[nn.Module, str]:
+        """Every module with its name. A bridge keeps the model that it wraps outside its own tree."""
+        return {module: name for root in (self.core, self.model) for name, module in root.named_modules()}
+
+    def point(self, name: str) -> nn.Module:
+        if name not in self.points:
+            raise InputError(f"{self.name} has no hook named {name!r}. model.hook_dict lists the names.")
+        return self.points[name]
+
+    @cached_property
+    def foreign_hooks(self) -> list[str]:
+        """The modules that carry a forward hook of the user's."""
+        return sorted(
+            name
+            for module, name in self.modules.items()
+            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+            if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
+        )
+
+    def fingerprint(self, *, reuse: bool = False) -> str:
+        """A hash of every weight, the same on any device.
+
+        With `reuse`, the last hash stands while no tensor has been replaced or written through autograd's
+        knowledge and a sample of each is unchanged, which saves reading the whole model for each question.
+        """
+        weights = list(self.core.named_parameters())
+        state = [(w.data_ptr(), 0 if w.is_inference() else w._version) for _, w in weights]
+        samples = [w.detach().flatten()[:: w.numel() // 8 + 1].to(self.device) for _, w in weights if not w.is_meta]
+        key = (state, _digest(torch.cat(samples)) if samples else self.name)
+        if not (reuse and self.model in _fingerprints and _fingerprints[self.model][0] == key):
+            # Module names differ between TransformerLens versions, as do the zero biases that it adds.
+            parts = {
+                "/".join(re.findall(r"\.(\d+)\.", name)) + (self.name if w.is_meta else _digest(w))
+                for name, w in weights
+                if w.is_meta or w.ndim > 1 or w.any()
+            }
+            _fingerprints[self.model] = key, xxhash.xxh3_128_hexdigest(" ".join(sorted(parts)).encode())
+        return _fingerprints[self.model][1]
+
+    @contextmanager
+    def hooked(self, hooks: Iterable[tuple[str, Hook]]) -> Iterator[None]:
+        """Attach `hooks`, in order and after the user's own, and afterwards remove only these."""
+        with ExitStack() as stack:
+            for name, hook in hooks:
+                stack.enter_context(self.point(name).register_forward_hook(lambda _m, _i, out, f=hook: f(out)))
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No dropout and no gradients, with each module's own mode put back afterwards."""
+        training = [module for module in self.modules if module.training]
+        try:
+            for module in training:
+                module.__dict__["training"] = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                module.__dict__["training"] = True
+
+
+@contextmanager
+def forwards_replaced(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Run modules through other functions for a while. A bridge's `setattr` would reach the module it wraps."""
+    before = {module: module.__dict__.get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            module.__dict__["forward"] = forward
+        yield
+    finally:
+        for module, earlier in before.items():
+            module.__dict__.pop("forward", None)
+            if earlier is not None:
+                module.__dict__["forward"] = earlier
+
+
+def _digest(tensor: Tensor) -> str:
+    return xxhash.xxh3_128_hexdigest(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -1,0 +1,40 @@
+"""Faster float32 matrix products on x86 CPUs.
+
+PyTorch sends `nn.Linear` to MKL, which is up to three times slower than oneDNN on the short, wide products of
+decoding, above all on AMD processors. Both are exact float32.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from metalocus.model.lens import Lens, forwards_replaced
+
+
+def fast_linear(lens: Lens) -> AbstractContextManager[None]:
+    if not (
+        lens.device.type == "cpu"
+        and torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    ):
+        return nullcontext()
+    return forwards_replaced(
+        {
+            module: partial(_linear, module)
+            for module in lens.modules
+            if type(module) is nn.Linear
+            and "forward" not in module.__dict__
+            and module.weight.dtype == torch.float32
+            and module.weight.is_cpu
+            and module.weight.is_contiguous()
+            and module.weight.numel() >= 2**16
+        }
+    )
+
+
+def _linear(module: nn.Linear, x: Float[Tensor, "*batch d_in"]) -> Float[Tensor, "*batch d_out"]:
+    return torch.ops.mkldnn._linear_pointwise(x, module.weight, module.bias, "none", [], "")

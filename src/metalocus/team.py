@@ -1,0 +1,54 @@
+"""The processes that share one study under `accelerate launch` or `torchrun`."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    """This process's place among the others. `Team()` works alone."""
+
+    state: Any = None
+
+    @classmethod
+    def launched(cls, device: str | None) -> "Team":
+        """Join the launcher's other processes, if there are any."""
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+            return cls()
+        from datetime import timedelta
+
+        import torch
+        from accelerate import PartialState
+
+        # Processes meet only between stages, and one may have hours more work than another.
+        return cls(PartialState(cpu=device == "cpu" or not torch.cuda.is_available(), timeout=timedelta(days=7)))
+
+    @property
+    def leads(self) -> bool:
+        return self.state is None or self.state.is_main_process
+
+    @property
+    def device(self) -> str | None:
+        return None if self.state is None else str(self.state.device)
+
+    def share(self, work: list[T]) -> list[T]:
+        """This process's part of a list that every process holds."""
+        return work if self.state is None else work[self.state.process_index :: self.state.num_processes]
+
+    def gather(self, items: list[T]) -> list[T]:
+        """Every process's items, once all have arrived."""
+        if self.state is None:
+            return items
+        from accelerate.utils import gather_object
+
+        return gather_object(items)
+
+    def wait(self) -> None:
+        self.gather([])
+
+    def leave(self) -> None:
+        if self.state is not None:
+            self.state.destroy_process_group()

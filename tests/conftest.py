@@ -1,0 +1,31 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("TQDM_DISABLE", "1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """`folder(family)` is the path of a tiny saved model."""
+    from tests import zoo
+
+    return cache(lambda family, **options: zoo.save(family, tmp_path_factory.mktemp(family), **options))
+
+
+@pytest.fixture(scope="session")
+def model(folder):
+    import metalocus as ml
+
+    return ml.load_model(folder("qwen2"))
+
+
+@pytest.fixture(scope="session")
+def oracle(folder):
+    from tests.oracle import Oracle
+
+    return Oracle(folder("qwen2"))

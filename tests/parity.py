@@ -1,0 +1,59 @@
+"""Assertions that metalocus equals the oracle."""
+
+import numpy as np
+import pytest
+import torch
+
+import metalocus as ml
+from tests.oracle import locality
+
+QUESTIONS = [
+    "Who?",
+    "What is the capital of France?",
+    "What is the capital of Peru?",
+    "What is the capital of Chad?",
+    "Which river flows through the capital of Peru, and which through that of Chad?",
+    "What is the capital of",
+    "Who composed the opera?",
+]
+
+
+def assert_near(ours, theirs, tolerance):
+    assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+def assert_capture_is_exact(model, oracle, prompt, questions=QUESTIONS, new_tokens=6, **options):
+    cache = ml.capture(model, questions, prompt=prompt, max_new_tokens=new_tokens, **options)
+    chat = bool(oracle.tokenizer.chat_template)
+    for row, (question, ours) in enumerate(zip(questions, cache.frame.itertuples(), strict=True)):
+        tokens = ml.to_tokens(model, question, prompt)
+        expected = oracle.run(tokens)
+        answer, whole, logprobs = oracle.greedy(tokens, new_tokens, chat=chat)
+        after = oracle.run(whole)
+        assert ours.answer == answer
+        assert ours.entropy == pytest.approx(expected.entropy, abs=1e-4)
+        assert ours.varentropy == pytest.approx(expected.varentropy, abs=1e-4, rel=1e-4)
+        if logprobs:
+            assert ours.answer_logprob == pytest.approx(np.mean(logprobs), abs=1e-4)
+        torch.testing.assert_close(cache.locality[row], locality(expected.patterns), atol=1e-4, rtol=0)
+        assert_near(cache.resid("blocks.0.hook_resid_pre")[row], expected.hidden[0], 1e-4)
+        assert_near(cache.resid("unembed.hook_in")[row], expected.hidden[-1], 1e-4)
+        for layer in range(len(oracle.blocks)):
+            assert_near(cache.resid(layer)[row], expected.resid[layer], 1e-4)
+            assert_near(cache.resid(layer, position="answer")[row], after.resid[layer], 1e-4)
+    return cache
+
+
+def assert_patch_is_exact(model, oracle, prompt, layers="all", **options):
+    pairs = [(QUESTIONS[1], QUESTIONS[2]), (QUESTIONS[4], QUESTIONS[0]), (QUESTIONS[6], QUESTIONS[4])]
+    frame = ml.patch_sweep(model, pairs, layers=layers, alphas=[0, 0.4, 1], controls=(), prompt=prompt, **options).frame
+    assert len(frame) == 3 * 3 * len(oracle.blocks if layers == "all" else layers)
+    tokens = [[ml.to_tokens(model, question, prompt) for question in pair] for pair in pairs]
+    donors = [oracle.run(known) for known, _ in tokens]
+    for row in frame.itertuples():
+        donor = donors[row.pair]
+        expected = oracle.run(
+            tokens[row.pair][1], row.layer, lambda own, r=row, d=donor: (1 - r.alpha) * own + r.alpha * d.resid[r.layer]
+        )
+        assert row.entropy == pytest.approx(expected.entropy, abs=1e-4)
+        assert row.p_donor == pytest.approx(expected.logp[donor.logp.argmax()].exp().item(), abs=1e-4)
