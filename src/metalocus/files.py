@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from filelock import FileLock, Timeout
+
 from metalocus.errors import StoreError
 
 if TYPE_CHECKING:
@@ -71,3 +73,22 @@ def read_versioned_json(path: Path, newest: int, build: Callable[[dict[str, Any]
         data = json.loads(path.read_bytes())
         check_format(path, data["format"], newest)
         return build(data)
+
+
+@contextmanager
+def claimed(lock_file: Path, *, active: bool = True) -> Iterator[None]:
+    """Keep other runs out of the lock's folder. The system frees the lock if the process dies."""
+    lock = FileLock(lock_file, timeout=0)
+    with writing(lock_file.parent):
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if active:
+                lock.acquire()
+        except Timeout:
+            raise StoreError(
+                f"Another run is writing to {lock_file.parent}. Wait for it, or use another folder."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -51,6 +51,7 @@ class Cache:
         self._known = pd.array(labels["known"], dtype="boolean")
         self._exact = pd.array(labels["exact_match"], dtype="boolean")
         self._names = NAMES
+        self._labels_are_categories = False
 
     @classmethod
     def open(cls, path: str | Path) -> "Cache":
@@ -154,6 +155,7 @@ class Cache:
             or not all(isinstance(n, str) for n in names)
         ):
             raise InputError(f"names must be two different words, such as ('real', 'invented'), not {names!r}.")
+        from_categories = isinstance(labels, str) and labels == "category"
         if isinstance(labels, str):
             if labels not in self._frame:
                 raise InputError(f"There is no column {labels!r}. The columns are {', '.join(self._frame)}.")
@@ -171,6 +173,7 @@ class Cache:
             raise InputError(f"The label {strange[0]!r} is none of True, False, {names[0]!r} and {names[1]!r}.")
         view = self._take(np.arange(len(self)))
         view._known, view._names = pd.array([meaning.get(v) for v in values], dtype="boolean"), (names[0], names[1])
+        view._labels_are_categories = from_categories
         return view
 
     def __str__(self) -> str:

@@ -10,11 +10,10 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
 from metalocus.cache.shard import DiskShard, Shard
 from metalocus.errors import StoreError, warn
-from metalocus.files import parquet_bytes, read_versioned_json, write_atomically, writing
+from metalocus.files import claimed, parquet_bytes, read_versioned_json, write_atomically, writing
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 
@@ -129,17 +128,8 @@ class Store:
 
     @contextmanager
     def claimed(self, manifest: Manifest) -> Iterator[None]:
-        """Hold the folder for a capture with these settings. The system frees the lock if the process dies."""
-        lock = FileLock(self.path / "capture.lock", timeout=0)
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise StoreError(
-                    f"Another capture is writing to {self.path}. Wait for it, or use another path."
-                ) from None
-        try:
+        """Hold the folder for a capture with these settings."""
+        with claimed(self.path / "capture.lock"):
             if self._manifest.exists():
                 if difference := self.manifest().difference(manifest):
                     raise StoreError(
@@ -153,8 +143,6 @@ class Store:
             with writing(self._shards):
                 self._shards.mkdir(exist_ok=True)
             yield
-        finally:
-            lock.release()
 
     def repair(self) -> set[str]:
         """Check every byte, remove damaged shards and half-written files, and return the keys that remain."""

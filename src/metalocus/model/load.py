@@ -31,7 +31,8 @@ def load_model(
         raise InputError("Give device or device_map, not both.")
     place = _device(device)
     precision = _dtype(dtype, place)
-    name = str(Path(name_or_path).expanduser()) if str(name_or_path).startswith("~") else str(name_or_path)
+    folder = Path(name_or_path).expanduser()
+    name = str(folder.absolute() if folder.is_dir() else name_or_path)
     _check_is_causal(name, revision)
 
     from transformer_lens.model_bridge import TransformerBridge

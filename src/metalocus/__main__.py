@@ -1,0 +1,3 @@
+from metalocus.cli import main
+
+main()

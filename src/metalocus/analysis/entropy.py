@@ -1,0 +1,84 @@
+"""Experiment 1: is the first token's entropy lower when the model knows?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from metalocus.analysis.groups import CONFOUNDED, Groups, check_effect
+from metalocus.analysis.result import Result
+from metalocus.cache.cache import Cache
+from metalocus.errors import warn
+from metalocus.stats import LEVEL, Effect
+from metalocus.views.observations import entropy_figure
+
+MEASURES = ["entropy", "varentropy"]
+DOMINANT = 0.5
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class EntropyTest(Result):
+    """`frame` has a row for entropy and one for varentropy; its `p` is one-sided, as the paper's is."""
+
+    effect: Effect
+    """Entropy's r within categories."""
+    auroc: float
+    """Pooled, for telling the second group by its higher entropy."""
+    first_tokens: pd.DataFrame
+    questions: pd.DataFrame
+    names: tuple[str, str]
+
+    def plot(self) -> Figure:
+        return entropy_figure(self.questions, self.frame, self.names)
+
+
+def entropy_test(cache: Cache, *, by_category: bool = True) -> EntropyTest:
+    """Compare the entropy and varentropy of the first generated token, in nats, between the two groups.
+
+    Args:
+        by_category: Word the finding from comparisons within categories, so that a difference between topics
+            does not pass for one of knowledge.
+    """
+    groups = Groups.of(cache, by_category=by_category)
+    questions = cache.frame.dropna(subset="known")
+    frame = groups.compare(questions[MEASURES].to_numpy(), alternative="less")
+    frame.insert(0, "measure", MEASURES)
+    frame["auroc"] = (1 + frame["r"]) / 2
+    row = frame.iloc[0]
+    effect, (first, second) = check_effect(row), groups.names
+
+    means = f"Means are {row['known_mean']:.2f} nats for {first} and {row['unknown_mean']:.2f} for {second}"
+    if np.isnan(effect.value):
+        finding = CONFOUNDED
+    elif row["p_within"] < LEVEL:
+        word = "lower" if effect.value > 0 else "higher"
+        finding = f"First-token entropy is {word} for {first} than for {second} questions: {effect}, {groups.scope}."
+    else:
+        finding = f"No difference in first-token entropy was detected: {effect}, {groups.scope}."
+    finding += f" {means}; the pooled AUROC is {row['auroc']:.3f}."
+
+    tokens = (
+        questions["first_token"].value_counts(normalize=True).head(10).rename_axis("token").reset_index(name="share")
+    )
+    commonest = ", ".join(f"{token!r} ({share:.0%})" for token, share in tokens.head(3).itertuples(index=False))
+    caveats = [*groups.caveats, f"The commonest first tokens are {commonest}."]
+    if tokens["share"][0] > DOMINANT:
+        dominance = (
+            f"{tokens['share'][0]:.0%} of answers begin with {tokens['token'][0]!r}, so entropy measures phrasing "
+            "more than knowledge. Use a prompt after which the answer comes first, such as the default."
+        )
+        warn(dominance)
+        finding += f" {dominance}"
+    if cut := int((questions["stop"] == "length").sum()):
+        caveats.append(f"{cut:,} of {len(questions):,} answers were cut off, and may have gone on to the gold answer.")
+    return EntropyTest(
+        frame=frame,
+        finding=finding,
+        caveats=tuple(caveats),
+        effect=effect,
+        auroc=float(row["auroc"]),
+        first_tokens=tokens,
+        questions=questions,
+        names=groups.names,
+    )

@@ -1,0 +1,64 @@
+"""The linear probe: ridge regression on standardised activations, with every fold solved from one Gram matrix."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.linalg import cho_factor, cho_solve
+from sklearn.model_selection import StratifiedKFold
+
+from metalocus.stats import Known
+
+FOLDS = 5
+PENALTY = 4.0  # times the site's width, on features of unit variance
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """A fit for each target: `x @ weight + bias` in raw units, and each question's score when it was held out."""
+
+    weight: Float[np.ndarray, "width target"]
+    bias: Float[np.ndarray, " target"]
+    held_out: Float[np.ndarray, "question target"]
+
+
+def folds_of(identities: np.ndarray, known: Known, seed: int) -> Int[np.ndarray, " question"]:
+    """Folds with about equal shares of each label, in which a question's repeats stay together."""
+    _, first, group = np.unique(identities, return_index=True, return_inverse=True)
+    fold = np.zeros(len(first), dtype=int)
+    for number, (_, rows) in enumerate(
+        StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(first, known[first])
+    ):
+        fold[rows] = number
+    return fold[group]
+
+
+def fit_ridge(
+    x: Float[np.ndarray, "question width"],
+    targets: Float[np.ndarray, "question target"],
+    folds: Int[np.ndarray, " question"],
+) -> Ridge:
+    """The scaling uses all questions and no label. Targets are centred within each training set."""
+    n, width = x.shape
+    mean, spread = x.mean(axis=0, dtype=np.float64), x.std(axis=0, dtype=np.float64)
+    scale = np.where(spread > 1e-6 * np.abs(mean), 1 / np.maximum(spread, 1e-30), 0)
+    z = (x - mean.astype(np.float32)) * scale.astype(np.float32)
+    dual = n < width * 1.25  # then a training set has fewer questions than dimensions
+    gram = z @ z.T if dual else z.T @ z
+
+    def solve(train: np.ndarray) -> np.ndarray:
+        y = ((targets - targets[train].mean(axis=0)) * train[:, None]).astype(np.float32)
+        left_out = z[~train]
+        system = gram[np.ix_(train, train)] if dual else gram - left_out.T @ left_out
+        system[np.diag_indices_from(system)] += PENALTY * width
+        factor = cho_factor(system.T, overwrite_a=True, check_finite=False)
+        if not dual:
+            return cho_solve(factor, z.T @ y, check_finite=False)
+        y[train] = cho_solve(factor, y[train], check_finite=False)
+        return z.T @ y
+
+    held_out = np.empty(targets.shape)
+    for fold in np.unique(folds):
+        held_out[folds == fold] = z[folds == fold] @ solve(folds != fold)
+    weight = solve(np.ones(n, dtype=bool)) * scale[:, None]
+    return Ridge(weight, -mean @ weight, held_out)

@@ -1,0 +1,120 @@
+"""Experiment 3: where does the residual stream's variance tell the groups apart?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from metalocus.analysis.groups import CONFOUNDED, Groups, check_effect, strongest
+from metalocus.analysis.result import Result, blocks_in_words
+from metalocus.cache.cache import Cache
+from metalocus.errors import checked_fraction
+from metalocus.sites import FINAL_NORM, block_of, hf_index, kind_of, residual_sites
+from metalocus.stats import LEVEL, Effect
+from metalocus.views.depth import variance_figure
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class VarianceSweep(Result):
+    """`frame` has a row for each site. `paper_locus` marks p < 0.05, pooled and uncorrected; `passes` is the check."""
+
+    locus: list[int]
+    """The blocks whose output passes the family-wise test with |r| of at least `min_effect`."""
+    peak: int
+    """The block with the largest |r|: of the locus, or of all if the locus is empty."""
+    effect: Effect
+    """At the peak. Negative r means that the first group has the higher variance, as in the paper."""
+    names: tuple[str, str]
+
+    def plot(self) -> Figure:
+        return variance_figure(self.frame, self.locus, self.names)
+
+
+def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool = True, seed: int = 0) -> VarianceSweep:
+    """Compare the variance across `d_model` of the last prompt token between the groups, at every site.
+
+    Args:
+        min_effect: The smallest |r| in the locus; with enough questions, every site is significant.
+        by_category: Rank and permute within categories, so that a difference between topics makes no locus.
+        seed: Of the permutation test.
+    """
+    min_effect = checked_fraction(min_effect, "min_effect", closed=True)
+    groups = Groups.of(cache, by_category=by_category)
+    view, made = groups.cache, groups.cache._manifest
+    variance, norm, share = (view._tensor(f"summary/{name}").numpy() for name in ("variance", "norm", "top_share"))
+    frame = site_frame(made.sites, made.n_layers)
+    # With the gain folded away, the final norm's output has mean square 1, and what varies is its epsilon.
+    frame["folded"] = (frame["hook"] == FINAL_NORM) & (np.abs(norm**2 / made.d_model - 1) < 0.01).all(axis=0)
+    variance[:, frame["folded"]] = variance[:, frame["folded"]].mean(axis=0)
+
+    # Each extra kind of site is its own family, so that keeping more sites never changes the locus.
+    family = frame["kind"].mask(frame["hook"].isin(residual_sites(made.n_layers)), "residual")
+    tests = [
+        groups.compare(variance[:, rows], adjust=True, seed=seed).set_axis(rows)
+        for rows in frame.groupby(family).indices.values()
+    ]
+    frame = frame.join(pd.concat(tests))
+    frame["paper_locus"] = frame["p"] < LEVEL
+    frame["passes"] = (frame["p_adjusted"] <= LEVEL) & (frame["r_within"].abs() >= min_effect)
+    for side, rows in (("known", groups.known), ("unknown", ~groups.known)):
+        frame[f"{side}_se"] = variance[rows].std(axis=0, ddof=1, dtype=np.float64) / np.sqrt(rows.sum())
+        frame[f"{side}_norm"] = norm[rows].mean(axis=0, dtype=np.float64)
+    frame["top_share"] = share.mean(axis=0, dtype=np.float64)
+
+    blocks = frame[frame["kind"] == "resid_post"]
+    locus = blocks[blocks["passes"]]
+    top = strongest(locus if len(locus) else blocks)
+    effect = check_effect(top, "p_adjusted")
+    caveats = [
+        *groups.caveats,
+        f"The paper's rule, pooled and uncorrected p < 0.05, marks {blocks_in_words(blocks['layer'][blocks['paper_locus']])}.",
+        f"Variance is nearly the squared norm: at block {top['layer']} the mean norms are {top['known_norm']:.4g} "
+        f"({groups.names[0]}) and {top['unknown_norm']:.4g} ({groups.names[1]}), and the five largest dimensions hold "
+        f"{top['top_share']:.0%} of the variance. probe_sweep shows what a linear probe finds at the same sites.",
+    ]
+    if frame["folded"].any():
+        caveats.append("The final norm has no gain (folded weights), so its variance is about 1 and is not tested.")
+    for kind, sites in frame[family != "residual"].groupby("kind"):
+        best = strongest(sites)
+        caveats.append(
+            f"{sites['passes'].sum()} of {len(sites)} {kind} sites pass; the strongest is {best['hook']} "
+            f"({check_effect(best, 'p_adjusted')})."
+        )
+    return VarianceSweep(
+        frame=frame,
+        finding=_finding(groups, locus, top, effect),
+        caveats=tuple(caveats),
+        locus=locus["layer"].tolist(),
+        peak=int(top["layer"]),
+        effect=effect,
+        names=groups.names,
+    )
+
+
+def site_frame(sites: Sequence[str], n_layers: int) -> pd.DataFrame:
+    """The columns that say where each site is."""
+    return pd.DataFrame(
+        {
+            "hook": sites,
+            "kind": [kind_of(site) for site in sites],
+            "layer": pd.array([block_of(site) for site in sites], dtype="Int64"),
+            "hf_index": pd.array([hf_index(site, n_layers) for site in sites], dtype="Int64"),
+        }
+    )
+
+
+def _finding(groups: Groups, locus: pd.DataFrame, top: pd.Series, effect: Effect) -> str:
+    if np.isnan(effect.value):
+        return f"No locus can be tested. {CONFOUNDED}"
+    if locus.empty:
+        return f"No locus was detected, {groups.scope}. The largest effect is at block {top['layer']}: {effect}."
+    sides = " and ".join(
+        f"for {name} questions at {blocks_in_words(blocks['layer'])}"
+        for name, blocks in locus.groupby(locus["r_within"].map(groups.higher), sort=False)
+    )
+    return (
+        f"Residual variance is higher {sides}, {groups.scope}. "
+        f"The peak is block {top['layer']}, where {groups.higher(effect.value)} is higher: {effect}."
+    )

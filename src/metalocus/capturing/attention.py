@@ -1,0 +1,139 @@
+"""Looking at attention heads on one question, or on two side by side."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from torch import Tensor
+
+from metalocus.errors import InputError
+from metalocus.files import write_atomically
+from metalocus.model.patterns import read_patterns
+from metalocus.model.readout import attention_mass
+from metalocus.model.runner import Runner
+from metalocus.model.text import Tokens, shared_length
+from metalocus.questions.load import as_questions
+from metalocus.questions.prompt import Prompt
+from metalocus.sites import checked_index
+from metalocus.views.attention import Folded, last_token_figure
+from metalocus.views.display import page_html, result_html
+
+Head = tuple[int, int]
+CHOSEN = 4
+RANKINGS = ("most_local", "most_global", "most_different")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Attention:
+    """Whole patterns of a few heads. Only the views fold the shared prefix."""
+
+    question: str
+    heads: list[Head]
+    tokens: list[str]
+    patterns: Float[Tensor, "head query key"]
+    shared: int
+    """How many leading tokens belong to the prompt, not to the question."""
+    versus: "Attention | None" = None
+    """The second question, if there is one."""
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """The last token's attention: a row for each question, head and token."""
+        rows = [
+            (self.question, *head, position, token, weight)
+            for head, weights in zip(self.heads, self.patterns[:, -1].tolist(), strict=True)
+            for position, (token, weight) in enumerate(zip(self.tokens, weights, strict=True))
+        ]
+        frame = pd.DataFrame(rows, columns=["question", "layer", "head", "position", "token", "attention"])
+        return frame if self.versus is None else pd.concat([frame, self.versus.frame], ignore_index=True)
+
+    def plot(self) -> Figure:
+        return last_token_figure(self._folded())
+
+    def save(self, path: str | Path) -> None:
+        """Write both views to one HTML file that works offline."""
+        write_atomically(Path(path).expanduser(), page_html(self.question, self._repr_html_()).encode())
+
+    def __str__(self) -> str:
+        side = self._folded()[0]
+        targets = ", ".join(
+            f"{head} to “{side.tokens[row[-1].argmax()]}”" for head, row in zip(side.heads, side.patterns, strict=True)
+        )
+        return f"On “{self.question}”, the last token attends most, in each head (block.head): {targets}."
+
+    def __repr__(self) -> str:
+        return f"<Attention: {self}>"
+
+    def _repr_html_(self) -> str:
+        return result_html(str(self), self.plot(), (), self._folded())
+
+    def _folded(self) -> list[Folded]:
+        names = [f"{layer}.{head}" for layer, head in self.heads]
+        own = Folded.of(self.question, self.tokens, names, self.patterns.numpy(), self.shared)
+        return [own] if self.versus is None else [own, *self.versus._folded()]
+
+
+def show_attention(model: Any, question: Any, heads: Any = None, *, prompt: Prompt | None = None) -> Attention:
+    """Show what a few heads attend to.
+
+    Args:
+        question: One question, or two to see side by side, such as a pair from `make_pairs`, which brings its prompt.
+        heads: (layer, head) pairs, such as `head_locality(cache).most_different`; a layer, for all its heads; or
+            `"most_local"`, `"most_global"` or `"most_different"`, judged on these questions alone. By default, the
+            four heads in which the last token attends most to the question's words.
+        prompt: Pass `cache.prompt` to see what a cache saw.
+    """
+    texts = [q.text for q in as_questions([question] if isinstance(question, str) else question)]
+    if len(texts) > 2:
+        raise InputError(f"show_attention takes one question or two, not {len(texts)}.")
+    if prompt is None and (origin := getattr(question, "origin", None)):
+        prompt = origin.manifest.prompt
+    runner = Runner(model, prompt)
+    prompts = runner.text.encode(texts)
+    chosen = _choose(runner, prompts, getattr(heads, "most_different", heads))
+    by_layer = [[head for at, head in chosen if at == layer] for layer in range(runner.lens.n_layers)]
+    views = []
+    for text, tokens in zip(texts, prompts, strict=True):
+        kept = read_patterns(runner, tokens, lambda layer, pattern: pattern[by_layer[layer]])
+        patterns = torch.stack([kept[layer][by_layer[layer].index(head)] for layer, head in chosen])
+        words = runner.lens.tokenizer.batch_decode(tokens[:, None].tolist())
+        views.append(Attention(text, chosen, words, patterns, runner.n_shared(tokens)))
+    return replace(views[0], versus=views[1] if len(views) > 1 else None)
+
+
+def _choose(runner: Runner, prompts: list[Tokens], heads: Any) -> list[Head]:
+    n_layers, n_heads = runner.lens.n_layers, runner.lens.n_heads
+    if heads is None or isinstance(heads, str):
+        order = _ranking(runner, prompts, heads).flatten().argsort(descending=True, stable=True)
+        return [divmod(index, n_heads) for index in order[:CHOSEN].tolist()]
+    if not isinstance(heads, Iterable):
+        return [(checked_index(heads, n_layers, "layer"), head) for head in range(n_heads)]
+    listed = [heads] if isinstance(heads, tuple) and all(np.ndim(part) == 0 for part in heads) else list(heads)
+    if not listed or any(np.shape(head) != (2,) for head in listed):
+        raise InputError(f"heads must be (layer, head) pairs, such as [(20, 3)], not {heads!r}.")
+    return [(checked_index(layer, n_layers, "layer"), checked_index(head, n_heads, "head")) for layer, head in listed]
+
+
+def _ranking(runner: Runner, prompts: list[Tokens], name: str | None) -> Float[Tensor, "layer head"]:
+    if name is None:
+        tokens = prompts[0]
+        closing = shared_length(*(other[::-1] for other in runner.text.encode(["A", "z"])))
+        words = slice(max(runner.n_shared(tokens), 1), len(tokens) - closing)
+        return torch.stack(read_patterns(runner, tokens, lambda _, pattern: pattern[:, -1, words].sum(-1)))
+    name = "most_" + name.replace(" ", "_").removeprefix("most_")
+    if name not in RANKINGS:
+        raise InputError(f"heads must be (layer, head) pairs, a layer, or one of {', '.join(RANKINGS)}.")
+    if name == "most_different" and len(prompts) < 2:
+        raise InputError("'most_different' needs two questions. For one, pass head_locality(cache).most_different.")
+    scores = [
+        torch.stack(read_patterns(runner, tokens, lambda _, p: attention_mass(p)[0].mean(-1))) for tokens in prompts
+    ]
+    if name == "most_different":
+        return (scores[0] - scores[1]).abs()
+    return torch.stack(scores).mean(0) * (1 if name == "most_local" else -1)

@@ -1,0 +1,37 @@
+"""Checks on the arguments that patching and steering share."""
+
+from collections.abc import Iterable
+from numbers import Real
+
+import numpy as np
+
+from metalocus.cache.store import Manifest
+from metalocus.errors import InputError, warn
+from metalocus.model.runner import Runner
+from metalocus.questions.prompt import Prompt
+
+
+def checked_numbers(values: object, name: str) -> list[float]:
+    """Distinct finite numbers, ascending."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    listed = list(values) if isinstance(values, Iterable) else [values]
+    if not listed or not all(
+        isinstance(value, Real) and abs(float(value)) <= np.finfo("float32").max.item() for value in listed
+    ):
+        raise InputError(f"{name} must be one or more finite numbers, not {values!r}.")
+    return sorted({float(value) for value in listed})
+
+
+def runner_for(model: object, origins: Iterable[Manifest], prompt: Prompt | None, token_budget: int | None) -> Runner:
+    """A runner with the prompt that the questions' labels came from, if they came from a cache."""
+    made = list({id(origin): origin for origin in origins}.values())
+    runner = Runner(model, prompt if prompt is not None or not made else made[0].prompt, token_budget)
+    for origin in made:
+        if origin.identity()["prompt"] != runner.text.resolved:
+            raise InputError(
+                "The questions were labelled under another prompt than this one, so their labels may not hold. "
+                "Leave prompt out, and use questions from one cache."
+            )
+        if origin.fingerprint != runner.lens.fingerprint(reuse=True):
+            warn(f"The questions were labelled by other weights ({origin.model}, {origin.dtype}) than this model's.")
+    return runner

@@ -1,0 +1,195 @@
+"""The tests on a patch sweep's rows, and its finding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from plotly.graph_objects import Figure
+from scipy import stats
+
+from metalocus.analysis.result import Result, blocks_in_words
+from metalocus.errors import InputError
+from metalocus.stats import LEVEL, Effect, paired_means, ratio
+from metalocus.views.interventions import patch_curves_figure, patch_map_figure
+
+PATCH = "known_donor"
+CONTROLS = ("noise", "unknown_donor", "matched_unknown_donor", "random_direction", "reverse", "norm_only")
+RIVALS = CONTROLS[:4]  # a confidence signal must lower entropy more than each of these does
+FEWEST_PAIRS = 6  # with fewer, no two-sided test over pairs can reach 0.05
+ROUNDING = 1e-4  # nats; smaller changes are float32 noise, which a test must not count
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class PatchSweep(Result):
+    """`frame` has a row for each pair, layer, condition and alpha."""
+
+    tests: pd.DataFrame
+    """A row for each layer and condition: the change at the largest alpha, and the paper's statistics."""
+    curves: pd.DataFrame
+    """Means over pairs for each layer, condition and alpha."""
+    pairs: pd.DataFrame
+    layer: int
+    """The block that the finding is about: of several, where entropy falls most."""
+    effect: Effect
+    """The mean change in entropy there, in nats."""
+    unavailable: tuple[str, ...]
+    """The controls that these pairs could not supply."""
+    _notes: tuple[str, ...]
+
+    def plot(self, layer: int | None = None) -> Figure:
+        """One block's curves and controls; for several blocks, unless `layer` picks one, the map of all."""
+        layers = self.tests["layer"].unique().tolist()
+        if layer is None and len(layers) > 1:
+            return patch_map_figure(self.curves, self.tests)
+        layer = self.layer if layer is None else layer
+        if layer not in layers:
+            raise InputError(f"Layer {layer!r} was not patched. Choose from {layers}.")
+        rows, curves, tests = (table[table["layer"] == layer] for table in (self.frame, self.curves, self.tests))
+        return patch_curves_figure(rows, curves, tests, self.pairs)
+
+
+def summarise(
+    frame: pd.DataFrame,
+    pairs: pd.DataFrame,
+    controls: Sequence[str],
+    names: tuple[str, str],
+    notes: Sequence[str],
+    seed: int,
+) -> PatchSweep:
+    change = frame["entropy"] - frame["baseline_entropy"]
+    frame = frame.assign(change=change.mask(change.abs() < ROUNDING, 0.0))
+    last = frame[frame["alpha"] == frame["alpha"].max()]
+    ends = {
+        condition: rows.pivot(index="pair", columns="layer", values="change")
+        for condition, rows in last.groupby("condition", sort=False)
+    }
+    parts = []
+    for condition in (name for name in (PATCH, *CONTROLS) if name in ends):
+        end = ends[condition]
+        part = pd.DataFrame({"layer": end.columns, "condition": condition, "pairs": len(end)})
+        part = part.join(paired_means(end.to_numpy(), seed=seed).rename(columns={"mean": "change"}))
+        if condition in RIVALS:
+            beyond = paired_means((ends[PATCH].loc[end.index] - end).to_numpy(), seed=seed)
+            part = part.join(beyond.add_prefix("beyond_").rename(columns={"beyond_mean": "beyond"}))
+        described = [_describe(rows, seed) for _, rows in frame[frame["condition"] == condition].groupby("layer")]
+        parts.append(part.join(pd.DataFrame(described)))
+    tests = pd.concat(parts, ignore_index=True)
+
+    cells = frame.groupby(["layer", "condition", "alpha"], sort=False)
+    curves = cells[["entropy", "change", "p_donor", "p_recipient"]].mean()
+    half = stats.t.isf(LEVEL / 2, cells.size() - 1) * cells["change"].sem()
+    curves = curves.assign(low=curves["change"] - half, high=curves["change"] + half).reset_index()
+
+    patch = tests[tests["condition"] == PATCH].set_index("layer")
+    layer = int(patch["change"].idxmin())
+    top = patch.loc[layer]
+    unavailable = tuple(name for name in controls if name not in ends)
+    caveats = [
+        f"The paper's statistics at block {layer}: Spearman ρ = {top['spearman']:.2f} and monotonicity "
+        f"p = {top['monotone_p']:.2g} of the mean curve, and {top['negative_slopes']:.0%} of slopes negative, with "
+        f"Wilcoxon p = {top['wilcoxon_p']:.2g}. The first two only describe: a smooth curve is monotone with no effect too.",
+    ]
+    if unavailable:
+        caveats.append(
+            f"These pairs could not supply the control{'s' * (len(unavailable) > 1)} {', '.join(unavailable)}."
+        )
+    if "matched_unknown_donor" in ends:
+        donors = last.groupby(["condition", "pair"])["donor_entropy"].first()
+        gap = (donors["matched_unknown_donor"] - donors[PATCH]).dropna()
+        caveats.append(
+            f"{len(gap)} of {len(pairs)} pairs have an entropy-matched {names[1]} donor, whose entropy differs from "
+            f"the {names[0]} donor's by {gap.mean():+.2f} nats on average."
+        )
+    return PatchSweep(
+        frame=frame,
+        finding=" ".join([_finding(tests, layer, names, frame["alpha"].max()), *notes]),
+        caveats=tuple(caveats),
+        tests=tests,
+        curves=curves,
+        pairs=pairs,
+        layer=layer,
+        effect=_change(top),
+        unavailable=unavailable,
+        _notes=tuple(notes),
+    )
+
+
+def beaten(tests: pd.DataFrame, layer: int) -> dict[str, bool]:
+    """For each rival control that ran, whether the patch lowers entropy more than it does."""
+    rivals = tests[(tests["layer"] == layer) & tests["condition"].isin(RIVALS)]
+    return {row.condition: bool(row.beyond < 0 and row.beyond_p_adjusted <= LEVEL) for row in rivals.itertuples()}
+
+
+def _describe(rows: pd.DataFrame, seed: int) -> dict[str, float]:
+    """One layer and condition: the paper's statistics, and whose first token is on top at the largest alpha."""
+    changes = rows.pivot(index="pair", columns="alpha", values="change")
+    if 0 not in changes.columns:
+        changes[0.0] = 0.0
+    changes = changes.sort_index(axis=1)
+    alphas, curve = changes.columns.to_numpy(dtype=float), changes.mean().to_numpy()
+    moved = np.ptp(curve) > 0
+    slopes = changes.to_numpy() @ (alphas - alphas.mean()) / (alphas.var() * len(alphas) or 1)
+    last = rows[rows["alpha"] == rows["alpha"].max()]
+    telling = last[last["donor_token_id"] != last["recipient_token_id"]]
+    return {
+        "entropy": last["entropy"].mean(),
+        "baseline_entropy": last["baseline_entropy"].mean(),
+        "donor_wins": float(ratio((telling["top_token_id"] == telling["donor_token_id"]).sum(), len(telling))),
+        "recipient_wins": float(ratio((telling["top_token_id"] == telling["recipient_token_id"]).sum(), len(telling))),
+        "spearman": stats.spearmanr(alphas, curve).statistic if moved else np.nan,
+        "monotone_p": _monotone_p(curve, seed) if moved else 1.0,
+        "slope": slopes.mean(),
+        "negative_slopes": (slopes < 0).mean(),
+        "wilcoxon_p": stats.wilcoxon(slopes[slopes != 0]).pvalue if slopes.any() else 1.0,
+    }
+
+
+def _monotone_p(curve: Float[np.ndarray, " alpha"], seed: int, draws: int = 10_000) -> float:
+    """How often a shuffled curve has at least as many falling steps."""
+    shuffled = np.random.default_rng(seed).permuted(np.tile(curve, (draws, 1)), axis=1)
+    return (1 + ((np.diff(shuffled) < 0).sum(axis=1) >= (np.diff(curve) < 0).sum()).sum()) / (1 + draws)
+
+
+def _change(row: pd.Series) -> Effect:
+    return Effect("change in nats", *(float(row[name]) for name in ("change", "low", "high", "p_adjusted")))
+
+
+def _finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: float) -> str:
+    patch = tests[tests["condition"] == PATCH].set_index("layer")
+    top, moved = patch.loc[layer], patch[patch["p_adjusted"] <= LEVEL]
+    falls = moved.index[moved["change"] < 0]
+    levels = f"from {top['baseline_entropy']:.2f} to {top['entropy']:.2f} nats"
+    lead = f"At block {layer} and α = {alpha:g}, a {names[0]} donor"
+    if top["pairs"] < FEWEST_PAIRS:
+        words = [
+            f"{lead} moves entropy {levels}. A test needs at least {FEWEST_PAIRS} pairs, and there are {top['pairs']}."
+        ]
+    elif layer not in moved.index:
+        words = [f"{lead} makes no detectable change to entropy ({levels}; {_change(top)}; {top['pairs']} pairs)."]
+    else:
+        verb = "lowers" if layer in falls else "raises"
+        words = [f"{lead} {verb} entropy {levels} ({_change(top)}; {top['pairs']} pairs)."]
+    if layer in falls:
+        outcome = beaten(tests, layer)
+        won, lost = (", ".join(name for name in outcome if outcome[name] is side) for side in (True, False))
+        words.append(
+            "No control was run, so the cause is open."
+            if not outcome
+            else f"The fall goes beyond every control ({won})."
+            if not lost
+            else f"The fall is not shown to go beyond {lost}" + (f", though it goes beyond {won}." if won else ".")
+        )
+    if not np.isnan(top["donor_wins"]):
+        words.append(
+            f"The top token becomes the donor's in {top['donor_wins']:.0%} of pairs and stays the recipient's in "
+            f"{top['recipient_wins']:.0%}" + (": the patch transplants the answer." if top["donor_wins"] > 0.5 else ".")
+        )
+    if len(patch) > 1:
+        words.append(
+            f"Over {len(patch)} blocks, entropy falls at {blocks_in_words(falls)} and rises at "
+            f"{blocks_in_words(moved.index[moved['change'] > 0])}; the donor's answer takes over at "
+            f"{blocks_in_words(patch.index[patch['donor_wins'] > 0.5])}."
+        )
+    return " ".join(words)

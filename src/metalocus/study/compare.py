@@ -1,0 +1,132 @@
+"""Several caches on one axis of relative depth, and paired on the questions that they share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from metalocus.analysis.groups import Groups, check_effect, checked_cache
+from metalocus.analysis.result import Result, blocks_in_words
+from metalocus.analysis.variance import variance_sweep
+from metalocus.cache.cache import Cache
+from metalocus.errors import InputError, NotTestableError, warn
+from metalocus.sites import resid_post
+from metalocus.stats import Effect, Weights, percentile_interval, resamples, weighted_r
+from metalocus.views.depth import comparison_figure
+
+PAIRED = ["name", "measure", "depth", "reference_layer", "layer", "difference", "low", "high"]
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Comparison(Result):
+    """`frame` has each cache's variance sweep, a row for each block, with its relative `depth`."""
+
+    summary: pd.DataFrame
+    """A row for each cache: its size, accuracy, entropy effect and locus."""
+    paired: pd.DataFrame
+    """Each cache's r minus the first cache's, on shared questions: for entropy, and for variance at each depth."""
+    flips: pd.DataFrame
+    """The shared questions whose label differs from the first cache's."""
+
+    def plot(self) -> Figure:
+        return comparison_figure(self.frame, self.summary)
+
+
+def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
+    """Compare caches by name, as in `{"base": cache, "tuned": other}`. The first is the reference."""
+    if not isinstance(caches, Mapping) or len(caches) < 2:
+        raise InputError("compare takes two or more caches by name, as in {'base': cache, 'tuned': other}.")
+    sweeps, summary, words = [], [], []
+    for name, cache in caches.items():
+        try:
+            groups, sweep = Groups.of(checked_cache(cache)), variance_sweep(cache, seed=seed)
+        except NotTestableError as error:
+            raise NotTestableError(f"{name}: {error}") from None
+        blocks = sweep.frame[sweep.frame["kind"] == "resid_post"]
+        sweeps.append(blocks.assign(name=name, depth=(blocks["layer"].astype(float) + 1) / len(blocks)))
+        entropy = check_effect(groups.compare(groups.cache._column("entropy")[:, None]).iloc[0])
+        summary.append(
+            (
+                name,
+                cache._manifest.model,
+                len(groups.known),
+                groups.known.mean(),
+                entropy.value,
+                entropy.low,
+                entropy.high,
+                sweep.locus,
+                sweep.peak,
+            )
+        )
+        peak = f", with its peak at depth {(sweep.peak + 1) / len(blocks):.2f} (r = {sweep.effect.value:.2f})"
+        words.append(
+            f"{name} has " + (f"a locus at {blocks_in_words(sweep.locus)}{peak}." if sweep.locus else "no locus.")
+        )
+
+    (first, reference), *others = caches.items()
+    paired, flips, caveats = [], [], []
+    for name, cache in others:
+        if cache._manifest.identity()["prompt"] != reference._manifest.identity()["prompt"]:
+            caveats.append(f"{name} and {first} have different prompts, so a difference may come from the prompt.")
+            warn(caveats[-1])
+        both = _labelled(reference).merge(_labelled(cache), on="question", suffixes=("_reference", ""))
+        changed = both[both["known"] != both["known_reference"]]
+        flips.append(changed.drop(columns=["row", "row_reference"]).assign(name=name))
+        if both.empty:
+            words.append(f"{name} shares no labelled question with {first}.")
+            continue
+        sentence = f"On {len(both):,} questions shared with {first}, {name} gains {changed['known'].sum():,} and loses {changed['known_reference'].sum():,}"
+        if min(both["known"].nunique(), both["known_reference"].nunique()) == 2:
+            rows = _paired(name, reference[both["row_reference"].to_numpy()], cache[both["row"].to_numpy()], seed)
+            paired += rows
+            sentence += f"; for entropy, {Effect('the difference in r', *rows[0][-3:])}"
+        words.append(sentence + ".")
+    columns = [
+        "name",
+        "model",
+        "questions",
+        "accuracy",
+        "entropy_r",
+        "entropy_r_low",
+        "entropy_r_high",
+        "locus",
+        "peak",
+    ]
+    return Comparison(
+        frame=pd.concat(sweeps, ignore_index=True),
+        finding=" ".join(words),
+        caveats=tuple(caveats),
+        summary=pd.DataFrame(summary, columns=columns),
+        paired=pd.DataFrame(paired, columns=PAIRED),
+        flips=pd.concat(flips, ignore_index=True),
+    )
+
+
+def _labelled(cache: Cache) -> pd.DataFrame:
+    frame = cache._frame[["question", "answer", "known"]].reset_index(names="row")
+    return frame.dropna(subset="known").drop_duplicates("question")
+
+
+def _paired(name: str, reference: Cache, other: Cache, seed: int) -> list[tuple]:
+    """Each cache keeps its own labels. One bootstrap over questions serves both, which pairs them."""
+    counts = [cache._manifest.n_layers for cache in (reference, other)]
+    depths = np.arange(1, counts[0] + 1) / counts[0]
+    layers = [np.maximum(np.round(depths * count).astype(int) - 1, 0) for count in counts]
+    sides = []
+    for cache, blocks in zip((reference, other), layers, strict=True):
+        variance = cache._tensor("summary/variance").numpy()[:, [cache.hooks.index(resid_post(b)) for b in blocks]]
+        sides.append((Groups.of(cache, least=1), [cache._column("entropy"), *variance.T]))
+
+    def differences(weights: Weights) -> np.ndarray:
+        before, after = (np.array([weighted_r(v, g.known, weights, g.strata) for v in values]) for g, values in sides)
+        return after - before
+
+    values = differences(np.ones((1, len(reference))))[:, 0]
+    draws = np.hstack(list(map(differences, resamples(len(reference), seed=seed))))
+    places = [("entropy", None, None, None), *(("variance", *place) for place in zip(depths, *layers, strict=True))]
+    return [
+        (name, *place, value, *percentile_interval(draw))
+        for place, value, draw in zip(places, values, draws, strict=True)
+    ]

@@ -1,0 +1,186 @@
+"""The study as one HTML page and as `results.json`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from metalocus.abstain.evaluation import Evaluation
+from metalocus.analysis.groups import checked_cache
+from metalocus.analysis.result import Result
+from metalocus.cache.cache import Cache
+from metalocus.cache.store import key_of
+from metalocus.causal.pairs import USUAL_PAIRS, as_pairs
+from metalocus.files import write_atomically
+from metalocus.study.experiments import Observations, observe
+from metalocus.study.replay import Replay, intervene
+from metalocus.study.verdicts import Claim, judge
+from metalocus.team import Team
+from metalocus.views.abstention import abstention_figure, reliability_figure
+from metalocus.views.attention import last_token_figure
+from metalocus.views.display import render
+
+FORMAT = 1
+
+
+def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = None, seed: int = 0) -> Path:
+    """Run the study on `cache` and write it as one HTML file that works offline.
+
+    Args:
+        model: Adds patching and attention heads. Without it, the fifth claim is not testable.
+        pairs: To patch; by default, `make_pairs(cache)`.
+    """
+    checked_cache(cache)
+    if model is None:
+        replay = Replay("Patching needs the model. Pass model= to metalocus.report.", [])
+    else:
+        replay = intervene(
+            model, cache, team=Team(), pairs=USUAL_PAIRS if pairs is None else as_pairs(pairs), seed=seed
+        )
+    path = Path(path).expanduser()
+    Study(cache, observe(cache, seed=seed), replay, {"seed": seed}).write_page(path)
+    return path
+
+
+@dataclass(frozen=True)
+class Section:
+    id: str
+    title: str
+    finding: str
+    figures: Sequence[Figure] = ()
+    caveats: Sequence[str] = ()
+    table: pd.DataFrame | None = None
+
+
+@dataclass(frozen=True)
+class Study:
+    cache: Cache
+    seen: Observations
+    replay: Replay
+    settings: Mapping[str, Any]
+
+    @property
+    def claims(self) -> list[Claim]:
+        return judge(self.seen, self.replay.patch)
+
+    @property
+    def methods(self) -> pd.DataFrame:
+        """The abstainers side by side, in words and numbers for a reader."""
+        rows = [
+            {
+                "method": method,
+                "AUROC": str(result.effect("auroc")).partition("= ")[2],
+                "over entropy": str(result.effect("auroc_over_entropy")).partition("= ")[2],
+                **{name: round(getattr(result, name), 3) for name in ("coverage", "accuracy", "precision", "recall")},
+            }
+            for method, result in self._evaluations.items()
+        ]
+        return pd.DataFrame(rows)
+
+    def write_page(self, path: Path) -> None:
+        seen, frame, names, heads = self.seen, self.cache._frame, self.cache._names, self.replay.heads
+        table = frame[["question", "category", "answer", "gold"]].fillna("").reset_index()
+        table["group"] = frame["known"].astype(object).map({True: names[0], False: names[1]}).fillna("")
+        table["entropy"] = frame["entropy"].map("{:.3f}".format)
+        sections = [
+            _section("entropy", "1. Entropy", seen.entropy),
+            _section("locality", "2. Head locality", seen.locality),
+            _section("variance", "3. The variance locus", seen.variance),
+            _section("probes", "Linear probes", seen.probes),
+            self._abstention(),
+            _section("patching", "5. Patching", self.replay.patch),
+        ]
+        page = render(
+            "report.html",
+            title=f"Does {Path(self.cache._manifest.model).name} know when it does not know?",
+            summary=str(self.cache),
+            names=names,
+            claims=self.claims,
+            sections=sections,
+            heads=heads,
+            last_token=last_token_figure(heads) if heads else None,
+            questions=table.to_numpy().tolist(),
+            run={
+                name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                for name, value in self._run().items()
+                if value not in (None, [])
+            },
+        )
+        write_atomically(path, page.encode())
+
+    def write_results(self, path: Path) -> None:
+        seen = self.seen
+        experiments = {
+            "entropy": _record(seen.entropy, "frame", "first_tokens"),
+            "locality": _record(seen.locality, "types"),
+            "variance": _record(seen.variance, "locus", "peak", "frame"),
+            "probes": _record(seen.probes, "frame"),
+            "abstention": {method: _record(result, "frame") for method, result in seen.abstention.items()},
+            "patching": _record(self.replay.patch, "layer", "tests", "curves"),
+        }
+        results = {
+            "format": FORMAT,
+            "claims": list(map(asdict, self.claims)),
+            "run": self._run(),
+            "experiments": experiments,
+        }
+        strict = json.loads(json.dumps(results), parse_constant=lambda _: None)  # NaN is not JSON
+        write_atomically(path, json.dumps(strict, indent=1, ensure_ascii=False).encode())
+
+    @property
+    def _evaluations(self) -> dict[str, Evaluation]:
+        return {method: result for method, result in self.seen.abstention.items() if not isinstance(result, str)}
+
+    def _abstention(self) -> Section:
+        results, paper = self._evaluations, self.seen.abstention["or_gate"]
+        if isinstance(paper, str):
+            return Section("abstention", "4. Abstention", f"Not testable. {paper}")
+        curves = {
+            score: rows for result in results.values() for score, rows in result.curves.groupby("score", sort=False)
+        }
+        figures = [
+            abstention_figure(pd.concat(curves.values()), {method: result.frame for method, result in results.items()})
+        ]
+        if bins := {method: result.reliability for method, result in results.items() if result.reliability is not None}:
+            figures.append(reliability_figure(bins))
+        others = [result if isinstance(result, str) else result.caveats[0] for result in self.seen.abstention.values()]
+        return Section(
+            "abstention",
+            "4. Abstention",
+            paper.finding,
+            figures,
+            list(dict.fromkeys([*others, *paper.caveats])),
+            self.methods,
+        )
+
+    def _run(self) -> dict[str, Any]:
+        """All that it takes to repeat the run, and to tell whether a repeat had the same inputs."""
+        made, frame = asdict(self.cache._manifest), self.cache._frame
+        asked = json.dumps([(q.text, q.aliases, q.category) for q in self.cache.questions])
+        counts = {
+            "n_questions": len(frame),
+            "n_known": int(frame["known"].sum()),
+            "n_unknown": int((~frame["known"]).sum()),
+            "n_cut_off": int((frame["stop"] == "length").sum()),
+            "questions_hash": key_of(asked),
+        }
+        made["sites"] = made["sites"][made["n_layers"] + 2 :]
+        return {**self.settings, **counts, **made, "analysed_by": f"metalocus {version('metalocus')}"}
+
+
+def _section(id: str, title: str, result: Result | str) -> Section:
+    if isinstance(result, str):
+        return Section(id, title, f"Not testable. {result}")
+    return Section(id, title, result.finding, [result.plot()], result.caveats)
+
+
+def _record(result: Result | str, *names: str) -> dict[str, Any]:
+    if isinstance(result, str):
+        return {"not_testable": result}
+    parts = {name: getattr(result, name) for name in ("finding", "caveats", *names)}
+    return {name: part.to_dict("records") if isinstance(part, pd.DataFrame) else part for name, part in parts.items()}

@@ -1,0 +1,117 @@
+"""The paper's five claims, each judged by its check. docs/methods.md gives the rules."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from metalocus.abstain.evaluation import Evaluation
+from metalocus.analysis.entropy import EntropyTest
+from metalocus.analysis.locality import HeadLocality
+from metalocus.analysis.variance import VarianceSweep
+from metalocus.causal.patch_result import FEWEST_PAIRS, PatchSweep, beaten
+from metalocus.stats import LEVEL, Effect
+from metalocus.study.experiments import Observations
+
+HOLDS, REVERSED, NOT_DETECTED, NOT_TESTABLE = "holds", "reversed", "not detected", "not testable"
+MEDIUM = 0.3  # the |r| that a null result must rule out before "no difference" holds
+Judgement = tuple[str, Effect | None, str]
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: str
+    claim: str
+    verdict: str
+    effect: Effect | None
+    reason: str
+    paper: str
+
+    def __str__(self) -> str:
+        return f"{self.verdict.upper()}: {self.claim}\n  {self.reason}\n  The paper: {self.paper}"
+
+
+def judge(seen: Observations, patch: PatchSweep | str) -> list[Claim]:
+    return [
+        _claim("entropy", "Entropy is lower when the model knows.", "r = 0.613, p = 6.56e-8", _entropy, seen.entropy),
+        _claim(
+            "locality",
+            "Attention locality does not differ.",
+            "p = 0.92 (local heads), 0.86 (global)",
+            _locality,
+            seen.locality,
+        ),
+        _claim(
+            "variance",
+            "There is a locus where Known has the higher variance.",
+            "layers 9 and 20–27 (blocks 8 and 19–26), peak r = −0.46",
+            _variance,
+            seen.variance,
+        ),
+        _claim(
+            "abstention",
+            "Abstaining on entropy or variance raises accuracy.",
+            "accuracy gain 0.056; AUROC 0.804 (entropy), 0.633 (variance)",
+            _abstention,
+            seen.abstention["or_gate"],
+        ),
+        _claim(
+            "patching",
+            "Patching in a Known state lowers entropy, and not as any patch would.",
+            "−0.091 nats, ρ = −1.00; over 20 pairs, p = 0.165",
+            _patching,
+            patch,
+        ),
+    ]
+
+
+def _claim(id: str, claim: str, paper: str, rule: Callable[[Any], Judgement], result: object) -> Claim:
+    verdict, effect, reason = (NOT_TESTABLE, None, result) if isinstance(result, str) else rule(result)
+    if effect is not None and math.isnan(effect.value):
+        verdict, effect = NOT_TESTABLE, None
+    return Claim(id, claim, verdict, effect, reason, paper)
+
+
+def _significant(effect: Effect) -> bool:
+    return effect.p is not None and effect.p <= LEVEL
+
+
+def _entropy(result: EntropyTest) -> Judgement:
+    effect = result.effect
+    return NOT_DETECTED if not _significant(effect) else HOLDS if effect.value > 0 else REVERSED, effect, result.finding
+
+
+def _locality(result: HeadLocality) -> Judgement:
+    """The claim is a null, so it holds only where a medium effect is ruled out."""
+    reach = result.types[["r_within_low", "r_within_high"]].abs().to_numpy().max()
+    if result.differs or math.isnan(reach):
+        return REVERSED, result.effect, result.finding
+    if reach < MEDIUM:
+        return HOLDS, result.effect, result.finding
+    return NOT_TESTABLE, result.effect, f"There are too few questions to rule out |r| = {MEDIUM}. {result.finding}"
+
+
+def _variance(result: VarianceSweep) -> Judgement:
+    verdict = NOT_DETECTED if not result.locus else HOLDS if result.effect.value < 0 else REVERSED
+    return verdict, result.effect, result.finding
+
+
+def _abstention(result: Evaluation) -> Judgement:
+    gain = result.effect("accuracy_gain")
+    if result.coverage in (0, 1):
+        return NOT_DETECTED, result.effect("auroc"), result.finding
+    verdict = HOLDS if gain.low > 0 else REVERSED if gain.high < 0 else NOT_DETECTED
+    within = result.effect("auroc_within")
+    if verdict == HOLDS and not within.low > 0.5:
+        return NOT_DETECTED, gain, f"{result.finding} Within categories it is no better than chance ({within})."
+    return verdict, gain, result.finding
+
+
+def _patching(result: PatchSweep) -> Judgement:
+    effect = result.effect
+    if len(result.pairs) < FEWEST_PAIRS:
+        return NOT_TESTABLE, None, result.finding
+    if _significant(effect) and effect.value > 0:
+        return REVERSED, effect, result.finding
+    holds = _significant(effect) and all(beaten(result.tests, result.layer).values())
+    return HOLDS if holds else NOT_DETECTED, effect, result.finding

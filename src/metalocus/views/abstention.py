@@ -1,0 +1,77 @@
+"""Figures of abstention, for one method or several."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from metalocus.views.style import AMBER, GREEN, GREY, INK, PURPLE, SKY, axes, error_bars, line, panels
+
+COLOURS = {"entropy": INK, "variance": GREY, "kl_score": AMBER, "or_gate": SKY, "probe": PURPLE, "answer_probe": GREEN}
+
+
+def abstention_figure(curves: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) -> go.Figure:
+    """The paper's figures 3 and 4, and risk against coverage. A star is a method's operating point."""
+    titles = [
+        "Catching wrong answers (ROC)",
+        "Accuracy of the answers given",
+        "Precision and recall",
+        "Risk and coverage",
+    ]
+    figure = panels(titles, rows=2, height=760)
+    metrics = {method: table.set_index("metric") for method, table in tables.items()}
+    base = next(iter(metrics.values()))
+    line(figure, [0, 1], [0, 1], "chance", GREY, dash="dot", width=1)
+    for col in (1, 2):
+        line(
+            figure,
+            [0, 1],
+            [1 - base["value"]["baseline_accuracy"]] * 2,
+            "chance",
+            GREY,
+            dash="dot",
+            width=1,
+            row=2,
+            col=col,
+        )
+    bars = {"answer all": (base.loc["baseline_accuracy"], "#CCCCCC")}
+    for score, rows in curves.groupby("score", sort=False):
+        score, colour = str(score), COLOURS[str(score)]
+        auroc = metrics[score].loc["auroc"] if score in metrics else base.loc[f"auroc_{score}"]
+        name = f"{score}: AUROC {auroc['value']:.3f} [{auroc['low']:.3f}, {auroc['high']:.3f}]"
+        band = (rows["risk_low"], rows["risk_high"]) if score == list(metrics)[-1] else None
+        line(figure, rows["false_alarms"], rows["recall"], name, colour)
+        line(figure, rows["recall"], rows["precision"], name, colour, row=2)
+        line(figure, rows["coverage"], rows["risk"], name, colour, band=band, row=2, col=2)
+        if score in metrics:
+            at = metrics[score]["value"]
+            star = {"mode": "markers", "marker": {"symbol": "star", "size": 15, "line": {"width": 1, "color": "white"}}}
+            line(figure, [at["recall"]], [at["precision"]], name, colour, row=2, **star)
+            line(figure, [at["coverage"]], [1 - at["accuracy"]], name, colour, row=2, col=2, **star)
+            bars[f"{score}<br>answers {at['coverage']:.0%}"] = metrics[score].loc["accuracy"], colour
+    heights = 100 * pd.DataFrame([row for row, _ in bars.values()])
+    figure.add_bar(
+        x=list(bars),
+        y=heights["value"],
+        error_y=error_bars(heights["value"], heights["low"], heights["high"]) | {"color": GREY},
+        marker_color=[colour for _, colour in bars.values()],
+        showlegend=False,
+        hovertemplate="%{y:.1f}%<extra></extra>",
+        row=1,
+        col=2,
+    )
+    axes(figure, "Share of right answers withheld", "Share of wrong answers caught")
+    axes(figure, "", "Accuracy (%)", col=2)
+    axes(figure, "Recall: share of wrong answers caught", "Precision of abstaining", row=2)
+    axes(figure, "Coverage: share of questions answered", "Risk: share of answers that are wrong", row=2, col=2)
+    return figure.update_yaxes(range=[0, 100], row=1, col=2).update_xaxes(tickfont_size=11, row=1, col=2)
+
+
+def reliability_figure(tables: Mapping[str, pd.DataFrame]) -> go.Figure:
+    figure = panels(["Is the probability calibrated?"])
+    line(figure, [0, 1], [0, 1], "perfect calibration", GREY, dash="dot", width=1)
+    for method, bins in tables.items():
+        bars = error_bars(bins["observed"], bins["low"], bins["high"])
+        line(figure, bins["predicted"], bins["observed"], method, COLOURS[method], mode="lines+markers", error_y=bars)
+    axes(figure, "Predicted probability of a right answer", "Share of answers that were right")
+    return figure

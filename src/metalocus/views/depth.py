@@ -1,0 +1,166 @@
+"""Figures along the depth of a model: variance, probes, and several models together."""
+
+from itertools import cycle
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from metalocus.views.style import (
+    AMBER,
+    GREEN,
+    GREY,
+    GROUPS,
+    INK,
+    PURPLE,
+    SERIES,
+    SKY,
+    axes,
+    error_bars,
+    line,
+    literal,
+    panels,
+    rule,
+)
+
+RESIDUAL = ("embedding", "resid_post", "final_norm")
+DEPTH_TITLE = "Block (in: embedding; out: final norm)"
+
+
+def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str]) -> go.Figure:
+    """The paper's figure 2: variance by layer with the locus shaded, and the effect size."""
+    sites = _placed(sites)
+    residual = sites[sites["kind"].isin(RESIDUAL)]
+    first, second = map(literal, names)
+    figure = panels(["Variance at the last prompt token", f"Effect size (below 0: {first} is higher)"])
+    for side, name, colour in zip(("known", "unknown"), (first, second), GROUPS, strict=True):
+        mean, half = residual[f"{side}_mean"], 1.96 * residual[f"{side}_se"]
+        line(
+            figure,
+            residual["x"],
+            mean,
+            name,
+            colour,
+            band=((mean - half).clip(lower=mean / 10), mean + half),
+            hovertext=residual["hook"],
+        )
+    line(figure, residual["x"], residual["r"], "pooled r (the paper's)", GREY, dash="dot", col=2)
+    for (kind, rows), colour in zip(_families(sites), cycle((INK, PURPLE, AMBER, SKY))):
+        text = [
+            f"{s.hook}<br>hf_index {'none' if pd.isna(s.hf_index) else s.hf_index}<br>adjusted p = {s.p_adjusted:.2g}"
+            for s in rows.itertuples()
+        ]
+        marker = {"size": 7, "symbol": np.where(rows["passes"], "circle", "circle-open")}
+        band = rows["r_within_low"], rows["r_within_high"]
+        line(
+            figure,
+            rows["x"],
+            rows["r_within"],
+            f"checked r, {kind}",
+            colour,
+            band=band,
+            col=2,
+            mode="lines+markers",
+            marker=marker,
+            hovertext=text,
+        )
+    for block in locus:
+        figure.add_vrect(
+            block - 0.5, block + 0.5, fillcolor=GREEN, opacity=0.13, line_width=0, layer="below", col="all"
+        )
+    if locus:
+        figure.add_scatter(
+            x=[None],
+            y=[None],
+            mode="markers",
+            name="locus",
+            marker={"symbol": "square", "size": 14, "color": GREEN, "opacity": 0.25},
+        )
+    for level in (0, 0.3, -0.3, 0.5, -0.5):
+        rule(figure, level, col=2, dash="dash" if level else "solid")
+    axes(figure, DEPTH_TITLE, "Variance across d_model (log scale)")
+    axes(figure, DEPTH_TITLE, "Rank-biserial r (dashes: 0.3 and 0.5)", col=2)
+    reach = max(0.58, 1.05 * np.nanmax(sites[["r", "r_within_low", "r_within_high"]].abs().to_numpy()))
+    figure.update_yaxes(type="log", dtick=1, exponentformat="power", col=1).update_yaxes(range=[-reach, reach], col=2)
+    return _depth_ticks(figure, sites)
+
+
+def probe_figure(sites: pd.DataFrame, entropy_auroc: float) -> go.Figure:
+    """Probes before and after the answer, beside variance, entropy and shuffled labels."""
+    sites = _placed(sites)
+    figure = panels(["Before the answer", "At the answer's last token"], shared_yaxes=True, horizontal_spacing=0.05)
+    for col, position in enumerate(("prompt", "answer"), 1):
+        here = sites[sites["position"] == position]
+        families = _families(here)
+        for (kind, rows), colour in zip(families, cycle((INK, PURPLE, AMBER, SKY))):
+            band = rows["auroc_within_low"], rows["auroc_within_high"]
+            line(
+                figure,
+                rows["x"],
+                rows["auroc_within"],
+                f"probe, {kind}",
+                colour,
+                band=band,
+                col=col,
+                mode="lines+markers",
+                hovertext=rows["hook"],
+            )
+        rows = families[0][1]
+        line(figure, rows["x"], rows["shuffled_auroc"], "shuffled labels", GREY, dash="dot", col=col)
+        if position == "prompt":
+            line(figure, rows["x"], rows["variance_auroc"], "variance, in its better direction", GREEN, col=col)
+        ends = [here["x"].min() - 0.5, here["x"].max() + 0.5]
+        line(figure, ends, [entropy_auroc] * 2, "first-token entropy", SERIES[5], dash="dash", col=col)
+        rule(figure, 0.5, col)
+        axes(figure, DEPTH_TITLE, "AUROC, out of fold and within categories" * (col == 1), col)
+    return _depth_ticks(figure, sites)
+
+
+def comparison_figure(blocks: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
+    """Each cache's variance effect on one axis of relative depth, and its entropy effect."""
+    figure = panels(["Variance effect (filled: in the locus)", "Entropy effect"], column_widths=[0.75, 0.25])
+    for place, ((name, rows), colour) in enumerate(zip(blocks.groupby("name", sort=False), cycle(SERIES))):
+        marker = {"size": 7, "symbol": np.where(rows["passes"], "circle", "circle-open")}
+        band = rows["r_within_low"], rows["r_within_high"]
+        line(
+            figure,
+            rows["depth"],
+            rows["r_within"],
+            literal(name),
+            colour,
+            band=band,
+            mode="lines+markers",
+            marker=marker,
+            hovertext=rows["hook"],
+        )
+        own = summary[summary["name"] == name]
+        bars = error_bars(own["entropy_r"], own["entropy_r_low"], own["entropy_r_high"])
+        line(
+            figure, [place], own["entropy_r"], literal(name), colour, col=2, mode="markers", marker_size=9, error_y=bars
+        )
+    rule(figure, 0)
+    axes(figure, "Relative depth, (block + 1) / blocks", "r (below 0: the first group is higher)")
+    axes(figure, "", "r (above 0: the first group is lower)", col=2)
+    figure.update_yaxes(rangemode="tozero", col=2)
+    return figure.update_xaxes(showticklabels=False, ticks="", range=[-0.6, len(summary) - 0.4], col=2)
+
+
+def _placed(sites: pd.DataFrame) -> pd.DataFrame:
+    after = sites["hf_index"].astype(float).where(sites["kind"] == "final_norm", -1)
+    return sites.assign(x=sites["layer"].astype(float).fillna(after))
+
+
+def _families(sites: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    family = sites["kind"].mask(sites["kind"].isin(RESIDUAL), "residual")
+    return [(str(kind), rows.sort_values("x")) for kind, rows in sites.groupby(family, sort=False)]
+
+
+def _depth_ticks(figure: go.Figure, sites: pd.DataFrame) -> go.Figure:
+    blocks = sorted(set(sites["layer"].dropna()))
+    step = 1 if len(blocks) <= 12 else 4 if len(blocks) <= 40 else 8
+    ticks = {block: str(block) for block in blocks if step == 1 or (block % step == 0 and 0 < block < blocks[-1])}
+    for kind, word in (("embedding", "in"), ("final_norm", "out")):
+        ticks |= dict.fromkeys(sites["x"][sites["kind"] == kind], word)
+    return figure.update_xaxes(
+        tickvals=list(ticks), ticktext=list(ticks.values()), range=[sites["x"].min() - 0.7, sites["x"].max() + 0.7]
+    )

@@ -1,0 +1,166 @@
+"""Figures of patching and steering."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from metalocus.views.style import (
+    AMBER,
+    DIVERGING,
+    GREEN,
+    GREY,
+    INK,
+    KNOWN,
+    PURPLE,
+    SKY,
+    UNKNOWN,
+    axes,
+    error_bars,
+    hover,
+    line,
+    panels,
+    rule,
+)
+
+PATCH = "known_donor"
+CHANGE = "Change in entropy (nats)"
+MOST_PAIRS = 100
+COLOURS = {
+    PATCH: KNOWN,
+    "noise": GREY,
+    "unknown_donor": UNKNOWN,
+    "matched_unknown_donor": AMBER,
+    "random_direction": PURPLE,
+    "reverse": SKY,
+    "norm_only": GREEN,
+}
+
+
+def patch_curves_figure(
+    rows: pd.DataFrame, curves: pd.DataFrame, tests: pd.DataFrame, pairs: pd.DataFrame
+) -> go.Figure:
+    """The paper's figure 5, for one block: the curve over single pairs, and the conditions side by side."""
+    titles = [
+        f"Patching block {tests['layer'].iloc[0]}",
+        f"The conditions at α = {curves['alpha'].max():g}",
+        "Each condition's mean curve",
+        "Whose first token is likely",
+    ]
+    figure = panels(titles, rows=2, height=720, horizontal_spacing=0.2)
+    for number, own in rows[(rows["condition"] == PATCH) & (rows["pair"] < MOST_PAIRS)].groupby("pair"):
+        pair = pairs.iloc[number]
+        about = hover(Pair=number, Donor=pair["known"], Recipient=pair["unknown"], Gold=pair["unknown_answer"])
+        text = [f"{about}<br>{hover(Answer=token + '…')}" for token in own["top_token"]]
+        line(
+            figure,
+            own["alpha"],
+            own["change"],
+            "single pairs",
+            GREY,
+            width=1,
+            opacity=0.35,
+            hovertext=text,
+            hoverinfo="text",
+        )
+    patch = curves[curves["condition"] == PATCH]
+    band = patch["low"], patch["high"]
+    line(figure, patch["alpha"], patch["change"], _label(PATCH), KNOWN, band=band, width=3, mode="lines+markers")
+    for test in tests.itertuples():
+        name, colour, curve = (
+            _label(test.condition),
+            COLOURS[test.condition],
+            curves[curves["condition"] == test.condition],
+        )
+        line(figure, curve["alpha"], curve["change"], name, colour, band=(curve["low"], curve["high"]), row=2)
+        figure.add_scatter(
+            x=[test.change],
+            y=[f"{name} ({test.pairs})"],
+            error_x=error_bars([test.change], [test.low], [test.high]),
+            mode="markers",
+            marker={"color": colour, "size": 10},
+            name=name,
+            legendgroup=name,
+            showlegend=False,
+            row=1,
+            col=2,
+        )
+    figure.add_vline(0, line={"color": GREY, "width": 1}, opacity=1, row=1, col=2)
+    for column, name, dash in (("p_donor", "donor's token", "solid"), ("p_recipient", "recipient's token", "dash")):
+        line(figure, patch["alpha"], patch[column], name, INK, dash=dash, row=2, col=2)
+    for row in (1, 2):
+        axes(figure, "α, the donor's share", CHANGE, row=row)
+    axes(figure, f"{CHANGE}; pairs in brackets", "", col=2)
+    axes(figure, "α, the donor's share", "Mean probability", row=2, col=2)
+    return figure.update_yaxes(autorange="reversed", row=1, col=2).update_yaxes(rangemode="tozero", row=2, col=2)
+
+
+def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame) -> go.Figure:
+    """Several blocks: the layer × alpha map, each condition by layer, and where the donor's answer takes over."""
+    alpha = curves["alpha"].max()
+    titles = ["Mean change in entropy", f"The conditions at α = {alpha:g}", "Whose first token is on top"]
+    figure = panels(titles, height=480, horizontal_spacing=0.11, column_widths=[0.27, 0.43, 0.3])
+    grid = curves[curves["condition"] == PATCH].pivot(index="layer", columns="alpha", values="change")
+    figure.add_heatmap(
+        x=grid.columns,
+        y=grid.index,
+        z=grid.to_numpy(),
+        colorscale=DIVERGING,
+        zmid=0,
+        colorbar={"x": 0.21, "thickness": 10, "title_text": "nats"},
+        hovertemplate="block %{y}, α = %{x}: %{z:.3f} nats<extra></extra>",
+    )
+    for condition, rows in tests.groupby("condition", sort=False):
+        band, name = (rows["low"], rows["high"]), str(condition)
+        line(
+            figure,
+            rows["layer"],
+            rows["change"],
+            _label(name),
+            COLOURS[name],
+            band=band,
+            col=2,
+            width=3 if name == PATCH else 1.5,
+        )
+    patch = tests[tests["condition"] == PATCH]
+    for column, name, dash in (
+        ("donor_wins", "donor's token", "solid"),
+        ("recipient_wins", "recipient's token", "dash"),
+    ):
+        line(figure, patch["layer"], 100 * patch[column], name, INK, dash=dash, col=3)
+    rule(figure, 0, col=2)
+    axes(figure, "α, the donor's share", "Block")
+    axes(figure, "Block", CHANGE, col=2)
+    axes(figure, "Block", "Share of pairs (%)", col=3)
+    return figure.update_yaxes(range=[-2, 102], col=3)
+
+
+def steer_figure(curves: pd.DataFrame, layer: int) -> go.Figure:
+    """Entropy, the gold answer and the top token against strength, with the random directions behind."""
+    measures = {"change": CHANGE, "p_gold": "Mean probability", "top_changed": "Share of questions"}
+    figure = panels(
+        [f"Steering block {layer}", "Gold answer's first token", "The top token changes"], horizontal_spacing=0.09
+    )
+    for col, (measure, title) in enumerate(measures.items(), 1):
+        for _, rows in curves[curves["draw"] > 0].groupby("draw"):
+            line(figure, rows["strength"], rows[measure], "random directions", GREY, width=1, opacity=0.6, col=col)
+        own = curves[curves["draw"] == 0]
+        band = (own["change"] - own["half_width"], own["change"] + own["half_width"]) if col == 1 else None
+        line(
+            figure,
+            own["strength"],
+            own[measure],
+            "the direction",
+            INK,
+            band=band,
+            width=3,
+            mode="lines+markers",
+            col=col,
+        )
+        axes(figure, "Strength (multiples of the direction)", title, col)
+        if np.isnan(own[measure].to_numpy(dtype=float)).all():
+            figure.add_annotation(text="no gold answers", showarrow=False, row=1, col=col)
+    return figure
+
+
+def _label(condition: str) -> str:
+    return condition.replace("_", " ")
