@@ -12,7 +12,7 @@ QUESTIONS = [
     "What is the capital of France?",
     "What is the capital of Peru?",
     "What is the capital of Chad?",
-    "Which river flows through the capital of Peru, and which through that of Chad?",
+    "Which river flows through the capital of Peru, and which river flows through that of Chad, if any?",
     "What is the capital of",
     "Who composed the opera?",
 ]

@@ -101,7 +101,7 @@ def paired_means(differences: Float[np.ndarray, "pair column"], *, seed: int = 0
 
 
 def resamples(n: int, *, seed: int = 0) -> Iterator[Weights]:
-    """Bootstrap samples as counts of each question, a block at a time. Use one block for all statistics to pair them."""
+    """Bootstrap samples as counts of each question, a block at a time. Statistics of one block are paired."""
     rng = np.random.default_rng(seed)
     for count in _chunks(RESAMPLES, 4 * n):
         yield np.stack([np.bincount(draw, minlength=n) for draw in rng.integers(n, size=(count, n))]).astype(float)

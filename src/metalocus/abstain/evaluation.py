@@ -107,8 +107,9 @@ def evaluate(
         finding += f". It {'abstains on' if abstained.all() else 'answers'} every question."
     else:
         finding += (
-            f". It answers {value['coverage']:.0%} of them, which takes accuracy from {value['baseline_accuracy']:.1%} to "
-            f"{value['accuracy']:.1%}, and catches {value['recall']:.0%} of wrong answers at {value['precision']:.0%} precision."
+            f". It answers {value['coverage']:.0%} of them, which takes accuracy from "
+            f"{value['baseline_accuracy']:.1%} to {value['accuracy']:.1%}, and catches {value['recall']:.0%} of wrong "
+            f"answers at {value['precision']:.0%} precision."
         )
     caveats = [description, f"F1 is {value['f1']:.3f}; abstaining on everything would score {value['trivial_f1']:.3f}."]
     if groups.strata.any():

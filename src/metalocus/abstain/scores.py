@@ -1,4 +1,4 @@
-"""The five scores. Each is fitted on calibration questions, is plain data, and is higher where a wrong answer is likelier."""
+"""The five scores. Each is fitted plain data, and is higher where a wrong answer is likelier."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,8 +70,8 @@ class Scorer:
         if self.method == "entropy":
             return "The score is first-token entropy."
         if self.positions:
-            after = " and after the answer" if self.method == "answer_probe" else ""
-            return f"The score joins output probabilities with linear probes at {len(self.probe_sites)} sites, before{after or ' the answer'}."
+            when = "before and after" if self.method == "answer_probe" else "before"
+            return f"The score joins output probabilities with probes of {len(self.sites)} sites {when} the answer."
         signed = {sign: [b for b, s in zip(self.blocks, self.signs, strict=True) if s == sign] for sign in (1, -1)}
         reading = " and ".join(
             f"{'low' if sign > 0 else 'high'} variance at {blocks_in_words(blocks)}"

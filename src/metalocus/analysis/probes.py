@@ -94,24 +94,30 @@ def probe_sweep(
     caveats = [
         *groups.caveats,
         "The best site is picked after the fact, so its AUROC is a little high; fit_abstainer gives an honest one.",
-        f"With shuffled labels, AUROC runs from {frame['shuffled_auroc'].min():.3f} to {frame['shuffled_auroc'].max():.3f}.",
+        "With shuffled labels, AUROC runs from {:.3f} to {:.3f}.".format(*frame["shuffled_auroc"].agg(["min", "max"])),
     ]
     if np.isnan(entropy.value):
         finding = CONFOUNDED
     else:
-        before, after = (_best(frame[frame["position"] == position]) for position in POSITIONS)
+        residual = frame["kind"].isin(["embedding", "resid_post", "final_norm"])
+        main = frame[residual] if residual.any() else frame
+        before, after = (_best(main[main["position"] == position]) for position in POSITIONS)
         finding = (
-            f"Before the answer, a linear probe {before}; after it, {after}. "
+            f"Before the answer, a linear probe {before}; after the answer, it {after}. "
             f"First-token entropy has {entropy}. All are {groups.scope}."
         )
-        extra = frame[~frame["kind"].isin(["embedding", "resid_post", "final_norm"]) & (frame["position"] == "prompt")]
+        extra = frame[~residual & (frame["position"] == "prompt")]
         caveats += [f"On {kind} before the answer, a probe {_best(rows)}." for kind, rows in extra.groupby("kind")]
     return ProbeSweep(frame=frame, finding=finding, caveats=tuple(caveats), entropy=entropy, _directions=directions)
+
+
+def _place(site: pd.Series) -> str:
+    return f"the {site['kind'].replace('_', ' ')}" if pd.isna(site["layer"]) else f"block {site['layer']}"
 
 
 def _best(rows: pd.DataFrame) -> str:
     top = rows.loc[rows["auroc_within"].idxmax()]
     effect = Effect("AUROC", top["auroc_within"], top["auroc_within_low"], top["auroc_within_high"])
     if top["p_adjusted"] <= LEVEL and effect.value > 0.5:
-        return f"does best at {top['hook']} ({effect})"
+        return f"does best at {_place(top)} ({effect})"
     return f"does no better than chance (at best {effect})"

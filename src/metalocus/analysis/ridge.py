@@ -40,9 +40,11 @@ def fit_ridge(
 ) -> Ridge:
     """The scaling uses all questions and no label. Targets are centred within each training set."""
     n, width = x.shape
-    mean, spread = x.mean(axis=0, dtype=np.float64), x.std(axis=0, dtype=np.float64)
+    mean = x.mean(axis=0, dtype=np.float64)
+    z = x - mean.astype(np.float32)
+    spread = np.sqrt(np.einsum("ij,ij->j", z, z, dtype=np.float64) / n)  # np.std would copy x in float64
     scale = np.where(spread > 1e-6 * np.abs(mean), 1 / np.maximum(spread, 1e-30), 0)
-    z = (x - mean.astype(np.float32)) * scale.astype(np.float32)
+    z *= scale.astype(np.float32)
     dual = n < width * 1.25  # then a training set has fewer questions than dimensions
     gram = z @ z.T if dual else z.T @ z
 

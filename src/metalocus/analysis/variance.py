@@ -69,7 +69,8 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
     effect = check_effect(top, "p_adjusted")
     caveats = [
         *groups.caveats,
-        f"The paper's rule, pooled and uncorrected p < 0.05, marks {blocks_in_words(blocks['layer'][blocks['paper_locus']])}.",
+        "The paper's rule, pooled and uncorrected p < 0.05, marks "
+        f"{blocks_in_words(blocks['layer'][blocks['paper_locus']])}.",
         f"Variance is nearly the squared norm: at block {top['layer']} the mean norms are {top['known_norm']:.4g} "
         f"({groups.names[0]}) and {top['unknown_norm']:.4g} ({groups.names[1]}), and the five largest dimensions hold "
         f"{top['top_share']:.0%} of the variance. probe_sweep shows what a linear probe finds at the same sites.",

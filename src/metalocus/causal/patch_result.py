@@ -89,7 +89,8 @@ def summarise(
     caveats = [
         f"The paper's statistics at block {layer}: Spearman ρ = {top['spearman']:.2f} and monotonicity "
         f"p = {top['monotone_p']:.2g} of the mean curve, and {top['negative_slopes']:.0%} of slopes negative, with "
-        f"Wilcoxon p = {top['wilcoxon_p']:.2g}. The first two only describe: a smooth curve is monotone with no effect too.",
+        f"Wilcoxon p = {top['wilcoxon_p']:.2g}. The first two are descriptive: a smooth curve is monotone "
+        "with no effect too.",
     ]
     if unavailable:
         caveats.append(

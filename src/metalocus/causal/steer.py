@@ -31,7 +31,7 @@ STRENGTHS = (-4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0)
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class SteerSweep(Result):
-    """`frame` has a row for each question, direction and strength. `draw` is 0 for yours, and from 1 for random ones."""
+    """`frame` has a row for each question, direction and strength. `draw` 0 is yours; the others are random."""
 
     curves: pd.DataFrame
     """Means over questions for each draw and strength."""

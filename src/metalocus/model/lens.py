@@ -1,5 +1,6 @@
 """One face for `TransformerBridge` and `HookedTransformer`, and temporary changes that are always undone."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,6 @@ from metalocus.errors import InputError, ModelError
 from metalocus.model.load import check_decoder_only
 
 Hook = Callable[[Tensor], Tensor | None]
-_LIBRARIES = ("transformer_lens.model_bridge", "transformers.", "accelerate.")
 _fingerprints: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
 
 
@@ -71,7 +71,7 @@ class Lens:
             name
             for module, name in self.modules.items()
             for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-            if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
+            if not _is_plumbing(hook)
         )
 
     def fingerprint(self, *, reuse: bool = False) -> str:
@@ -129,6 +129,15 @@ def forwards_replaced(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator
             module.__dict__.pop("forward", None)
             if earlier is not None:
                 module.__dict__["forward"] = earlier
+
+
+def _is_plumbing(hook: Callable[..., Any]) -> bool:
+    """Whether the libraries attached `hook` themselves, as a bridge does to relay one hook point to another."""
+    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    if home == "transformer_lens.hook_points":  # add_hook's wrapper
+        inner = inspect.getclosurevars(hook).nonlocals.get("hook")
+        return getattr(inner, "__module__", None) == "transformer_lens.model_bridge.component_setup"
+    return home.startswith(("transformer_lens.model_bridge", "transformers.", "accelerate."))
 
 
 def _digest(tensor: Tensor) -> str:

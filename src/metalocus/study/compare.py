@@ -77,7 +77,8 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
         if both.empty:
             words.append(f"{name} shares no labelled question with {first}.")
             continue
-        sentence = f"On {len(both):,} questions shared with {first}, {name} gains {changed['known'].sum():,} and loses {changed['known_reference'].sum():,}"
+        gains, losses = changed["known"].sum(), changed["known_reference"].sum()
+        sentence = f"On {len(both):,} questions shared with {first}, {name} gains {gains:,} and loses {losses:,}"
         if min(both["known"].nunique(), both["known_reference"].nunique()) == 2:
             rows = _paired(name, reference[both["row_reference"].to_numpy()], cache[both["row"].to_numpy()], seed)
             paired += rows

@@ -57,7 +57,7 @@ class Options:
 
 
 def run_study(options: Options, out: Path) -> Study | None:
-    """Write `cache/`, `abstainers/`, `replay.parquet`, `results.json` and `report.html`. Only the lead process returns."""
+    """Write `cache/`, `abstainers/`, `replay.parquet`, `results.json` and `report.html` into `out`."""
     columns = {role: getattr(options, f"{role}_column") for role in ("question", "answers", "category")}
     seed = checked_count(options.seed, "--seed", least=0)
     questions = load_questions(options.questions, limit=options.limit, seed=seed, **columns)

@@ -26,7 +26,7 @@ class Folded:
             starts = np.r_[0, 1, shared : len(tokens)]
             sizes = np.diff(starts, append=len(tokens))
             patterns = np.add.reduceat(np.add.reduceat(patterns, starts, axis=2), starts, axis=1) / sizes[:, None]
-            tokens = [tokens[0], f"[{shared - 1} prompt tokens]", *tokens[shared:]]
+            tokens = [tokens[0], f"[prompt×{shared - 1}]", *tokens[shared:]]
         return cls(question, tokens, heads, patterns)
 
     def props(self) -> dict[str, object]:

@@ -42,6 +42,7 @@ def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str
             name,
             colour,
             band=((mean - half).clip(lower=mean / 10), mean + half),
+            dash="solid" if side == "known" else "dash",  # the two nearly coincide on a log scale
             hovertext=residual["hook"],
         )
     line(figure, residual["x"], residual["r"], "pooled r (the paper's)", GREY, dash="dot", col=2)

@@ -43,7 +43,7 @@ def patch_curves_figure(
     titles = [
         f"Patching block {tests['layer'].iloc[0]}",
         f"The conditions at α = {curves['alpha'].max():g}",
-        "Each condition's mean curve",
+        "Mean curves, without noise",
         "Whose first token is likely",
     ]
     figure = panels(titles, rows=2, height=720, horizontal_spacing=0.2)
@@ -71,7 +71,8 @@ def patch_curves_figure(
             COLOURS[test.condition],
             curves[curves["condition"] == test.condition],
         )
-        line(figure, curve["alpha"], curve["change"], name, colour, band=(curve["low"], curve["high"]), row=2)
+        if test.condition != "noise":
+            line(figure, curve["alpha"], curve["change"], name, colour, band=(curve["low"], curve["high"]), row=2)
         figure.add_scatter(
             x=[test.change],
             y=[f"{name} ({test.pairs})"],

@@ -50,7 +50,7 @@ def entropy_figure(questions: pd.DataFrame, tests: pd.DataFrame, names: tuple[st
 def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
     """Layer by head: locality with the head types, and the difference between the groups."""
     first, second = map(literal, names)
-    titles = ["Mean attention within 3 tokens", f"Blue: more local for {first}. Red: for {second}"]
+    titles = ["Mean attention within 3 tokens", f"Blue: more local for {first}. Orange: for {second}"]
     figure = panels(titles, height=560, horizontal_spacing=0.17)
     text = [
         f"Head {h.layer}.{h.head} ({h.type})<br>locality {h.locality:.3f}; on the question's rows {h.own_locality:.3f}"

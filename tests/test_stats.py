@@ -1,0 +1,97 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats as scipy_stats
+from sklearn.metrics import roc_auc_score
+
+from metalocus import stats
+
+KNOWN = np.arange(100) < 50
+
+
+def sample_with(u):
+    """50 + 50 values without ties, in which Known beats Unknown in exactly `u` pairs."""
+    beaten = np.diff(np.minimum(np.arange(51) * 50, u))
+    return np.r_[beaten - 0.5 + np.arange(50) / 1000, np.arange(50)][:, None]
+
+
+@pytest.mark.parametrize(
+    ("u", "alternative", "r", "p"),
+    [
+        (484, "less", 0.613, 6.56e-8),
+        (619, "less", 0.505, 6.91e-6),
+        (496, "less", 0.603, 1.03e-7),
+        (1637, "two-sided", -0.310, 0.0077),
+        (1831, "two-sided", -0.465, 6.28e-5),
+    ],
+)
+def test_the_papers_figures_are_recovered(u, alternative, r, p):
+    row = stats.rank_biserial(sample_with(u), KNOWN, alternative=alternative).iloc[0]
+    assert row["u"] == u
+    assert row["r"] == pytest.approx(r, abs=5e-4)
+    assert row["p"] == pytest.approx(p, rel=5e-3)
+    assert row["r_low"] < r < row["r_high"]
+
+
+@given(st.integers(0, 10**6), st.integers(2, 30))
+def test_one_stratum_is_the_pooled_test_even_with_ties(seed, levels):
+    values = np.random.default_rng(seed).integers(levels, size=(100, 1)).astype(float)
+    row = stats.within_strata(values, KNOWN, np.zeros(100, int)).iloc[0]
+    expected = scipy_stats.mannwhitneyu(values[KNOWN, 0], values[~KNOWN, 0], use_continuity=False)
+    assert row["p_within"] == pytest.approx(expected.pvalue)
+    assert (1 + row["r_within"]) / 2 == pytest.approx(roc_auc_score(~KNOWN, values[:, 0]))
+
+
+@given(st.integers(0, 10**6))
+def test_a_weighted_resample_equals_repeating_the_questions(seed):
+    rng = np.random.default_rng(seed)
+    values, strata, counts = (
+        rng.integers(9, size=100).astype(float),
+        rng.integers(3, size=100),
+        rng.integers(3, size=100),
+    )
+    rows = np.repeat(np.arange(100), counts)
+    expected = stats.within_strata(values[rows, None], KNOWN[rows], strata[rows])["r_within"][0]
+    assert stats.weighted_r(values, KNOWN, counts[None].astype(float), strata)[0] == pytest.approx(expected)
+
+
+def test_the_stratified_permutation_p_equals_full_enumeration():
+    values, strata = np.random.default_rng(3).normal(size=(11, 2)), np.array([0] * 6 + [1] * 5)
+    known = np.array([1, 1, 1, 0, 0, 0, 1, 1, 0, 0, 0], dtype=bool)
+    values[~known, 0] += 1
+    ranks = np.r_[scipy_stats.rankdata(values[:6], axis=0) / 7, scipy_stats.rankdata(values[6:], axis=0) / 6]
+    sums = np.array([ranks[[*a, *b]].sum(0) for a in combinations(range(6), 3) for b in combinations(range(6, 11), 2)])
+    z = np.abs(sums - sums.mean(0)) / sums.std(0)  # the first arrangement is the observed one
+    result = stats.within_strata(values, known, strata, adjust=True)
+    assert result["p_within"].to_numpy() == pytest.approx(2 * scipy_stats.norm.sf(z[0]))
+    assert result["p_adjusted"].to_numpy() == pytest.approx((z.max(1)[:, None] >= z[0] - 1e-9).mean(0), abs=0.03)
+
+
+@pytest.mark.parametrize("n_strata", [1, 20])
+def test_the_interval_covers_the_true_effect(n_strata):
+    values = np.random.default_rng(0).normal(size=(100, 1000)) + (~KNOWN)[:, None]
+    truth = 2 * scipy_stats.norm.cdf(2**-0.5) - 1
+    result = stats.within_strata(values, KNOWN, np.arange(100) % n_strata)
+    assert 0.93 < ((result["r_within_low"] < truth) & (truth < result["r_within_high"])).mean() < 0.985
+
+
+def test_rounding_noise_is_no_effect():
+    values = 5 + 1e-7 * KNOWN[:, None]
+    assert stats.rank_biserial(values, KNOWN)[["r", "p"]].iloc[0].tolist() == [0, 1]
+    assert stats.within_strata(values, KNOWN, KNOWN * 0, adjust=True).iloc[0].tolist() == [0, 0, 0, 1, 1]
+
+
+def test_paired_means_equal_scipy_and_keep_their_level():
+    differences = np.random.default_rng(0).normal(size=(12, 300))
+    differences[:, 0] += 3
+    result = stats.paired_means(differences)
+    exact = scipy_stats.permutation_test([differences[:, 1]], np.mean, permutation_type="samples")
+    assert result["p"][1] == pytest.approx(exact.pvalue, abs=0.02)
+    assert result.loc[1, ["low", "high"]].tolist() == pytest.approx(
+        scipy_stats.ttest_1samp(differences[:, 1], 0).confidence_interval()
+    )
+    assert 0.02 < (result["p"][1:] < 0.05).mean() < 0.09
+    assert (result["p_adjusted"] < 0.1).tolist() == [True] + [False] * 299
