@@ -1,0 +1,187 @@
+"""Our scores against the field's, on the same model, questions and greedy answers.
+
+    python -m benchmarks.field runs/360M/triviaqa/cache
+
+Fitted scores are out of fold over the whole cache. All are compared on a sample of it. The rivals sample through
+our own engine, so that their cost is not that of a slower one.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import re
+import sys
+import time
+from functools import cache as remembered
+from itertools import permutations
+
+import numpy as np
+import torch
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_predict
+from sklearn.pipeline import make_pipeline
+from transformers import pipeline
+
+import metalocus as ml
+from benchmarks.abstention import folds, out_of_fold, print_aurocs
+from metalocus.model.runner import Runner
+from metalocus.questions.grading import normalize
+
+JUDGE = ml.Prompt(
+    system="Say whether the proposed answer is correct. Reply with True or False.",
+    examples=[
+        ("Which planet has the Great Red Spot?\nProposed answer: Jupiter", "True"),
+        ("Who composed the opera The Magic Flute?\nProposed answer: Wagner", "False"),
+        ("Which fruit is dried to make a prune?\nProposed answer: Apricot", "False"),
+        ("Which river flows through Basel?\nProposed answer: Rhine", "True"),
+    ],
+)
+STATED = ml.Prompt(
+    system="Say how confident you are that the proposed answer is correct, as a number from 0 to 100.",
+    examples=[(asked, said) for (asked, _), said in zip(JUDGE.examples, ["95", "10", "30", "80"], strict=True)],
+)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cache")
+    parser.add_argument("--limit", type=int, default=300)
+    parser.add_argument("--samples", type=int, default=5)
+    parser.add_argument("--nli", default="cross-encoder/nli-deberta-v3-xsmall")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    whole = ml.Cache.open(args.cache)
+    rows = np.sort(np.random.default_rng(0).permutation(len(whole))[: args.limit])
+    frame, model = whole[rows].frame, ml.load_model(whole._manifest.model)
+    print(whole[rows], "\n")
+
+    scores = {method: out_of_fold(whole, method)[rows] for method in ("entropy", "probe", "answer_probe")}
+    words = make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), LogisticRegression())
+    wrong = ~whole.frame.known.to_numpy(bool)
+    from_text = cross_val_predict(
+        words, whole.frame.question.tolist(), wrong, cv=list(folds(whole)), method="decision_function"
+    )
+    scores |= {
+        "answer log-probability": -frame.answer_logprob,
+        "answer length": frame.answer_tokens,
+        "classifier on the question's text": from_text[rows],
+    }
+    costs = dict.fromkeys(scores, "none")
+
+    def timed(call, *args):
+        start = time.process_time()
+        return call(*args), (time.process_time() - start) / len(rows)
+
+    def add(name, score, seconds):
+        scores[name], costs[name] = score, f"{seconds:.2f} s"
+
+    proposals = [f"{q.question}\nProposed answer: {q.answer}" for q in frame.itertuples()]
+    add("P(True)", *timed(p_false, model, proposals))
+    add("stated confidence", *timed(stated_doubt, model, proposals))
+    (texts, logprobs), sampling = timed(sample, model, whole.prompt, frame.question.tolist(), args.samples)
+    agreeing = [
+        np.mean([normalize(text) == normalize(greedy) for text in drawn])
+        for drawn, greedy in zip(texts, frame.answer, strict=True)
+    ]
+    add("self-consistency: samples that equal the answer", -np.array(agreeing), sampling)
+    similarity, seconds = timed(polygraph("lexical_similarity").LexicalSimilarity("rougeL"), {"sample_texts": texts})
+    add("self-consistency: LM-Polygraph's lexical similarity", similarity, sampling + seconds)
+    classes, seconds = timed(meanings, pipeline("text-classification", args.nli), frame.question.tolist(), texts)
+    given = {"sample_texts": texts, "sample_log_probs": logprobs, "semantic_classes_entail": classes}
+    add("semantic entropy: LM-Polygraph's", polygraph("semantic_entropy").SemanticEntropy()(given), sampling + seconds)
+    print_aurocs(scores, whole[rows], costs)
+    print("\nCost is processor time for each question, summed over threads, beyond generating the answer.")
+
+
+def polygraph(name):
+    """One estimator's module. The packages' own __init__ files import some forty libraries that it does not use."""
+    for package in ("lm_polygraph", "lm_polygraph.estimators", "lm_polygraph.utils"):
+        if package not in sys.modules:
+            sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
+    return importlib.import_module(f"lm_polygraph.estimators.{name}")
+
+
+def each_pass(runner, texts, room, read):
+    """`read(run, rows)` gives a value for each of a pass's rows. Returns them in the order of `texts`."""
+    tokens, values = runner.text.encode(texts), {}
+
+    def work(batch):
+        for members, run in runner.start([tokens[i] for i in batch], [], room=room):
+            values.update(zip([batch[m] for m in members], read(run, len(members)), strict=True))
+
+    order = sorted(range(len(texts)), key=lambda i: (len(tokens[i]), texts[i]))
+    for batch in runner.batches(order, [runner.cost(tokens[i], [], room) for i in order]):
+        list(runner.attempt(batch, work))
+    return [values[i] for i in range(len(texts))]
+
+
+def p_false(model, proposals):
+    """After Kadavath and others, 2022: the log-odds of "False" against "True"."""
+    runner = Runner(model, JUDGE)
+    (true,), (false,) = (runner.text.first_tokens([word]) for word in ("True", "False"))
+    return each_pass(
+        runner, proposals, 0, lambda run, _: (run.first.logits[:, false] - run.first.logits[:, true]).tolist()
+    )
+
+
+def stated_doubt(model, proposals):
+    """A reply without a number counts as 50."""
+    replies = ml.capture(model, proposals, prompt=STATED, max_new_tokens=3).frame.answer
+    print("Stated confidences:", replies.value_counts().head(5).to_dict(), "\n")
+    return [-int(found[0]) if (found := re.search(r"\d+", reply)) else -50 for reply in replies]
+
+
+def sample(model, prompt, questions, count, limit=16):
+    """`count` answers to each question at temperature 1, with their log-probabilities."""
+    runner = Runner(model, prompt, token_budget=16384)  # a question's samples share its tokens
+    stops = torch.tensor(runner.text.stop_ids)
+
+    def draw(run, n):
+        rows, logits, tokens, total = torch.arange(n), run.first.logits, [[] for _ in range(n)], torch.zeros(n)
+        for _ in range(limit):
+            choice = torch.distributions.Categorical(logits=logits.float().cpu())
+            token = choice.sample()
+            total[rows] += choice.log_prob(token)
+            for row, drawn in zip(rows.tolist(), token.tolist(), strict=True):
+                tokens[row].append(drawn)
+            going = ~torch.isin(token, stops)
+            if not (rows := rows[going]).numel():
+                break
+            logits = run.advance(rows.to(logits.device), token[going].to(logits.device)).logits
+        return list(zip(map(runner.text.answer, tokens), total.tolist(), strict=True))
+
+    drawn = np.array(each_pass(runner, np.repeat(questions, count).tolist(), limit, draw), dtype=object).reshape(
+        -1, count, 2
+    )
+    return drawn[..., 0].tolist(), drawn[..., 1].tolist()
+
+
+def meanings(nli, questions, samples):
+    """Classes of samples that entail each other (Kuhn and others, 2023), in LM-Polygraph's layout."""
+
+    @remembered
+    def entails(question, a, b):
+        return (
+            normalize(a) == normalize(b)
+            or nli({"text": f"{question} {a}", "text_pair": f"{question} {b}"})["label"].lower() == "entailment"
+        )
+
+    members, class_of = {}, {}
+    for i, (question, texts) in enumerate(zip(questions, samples, strict=True)):
+        members[i], class_of[i] = [], {}
+        for j, text in enumerate(texts):
+            alike = (
+                n
+                for n, group in enumerate(members[i])
+                if all(entails(question, *pair) for pair in permutations([texts[group[0]], text]))
+            )
+            class_of[i][j] = next(alike, len(members[i]))
+            if class_of[i][j] == len(members[i]):
+                members[i].append([])
+            members[i][class_of[i][j]].append(j)
+    return {"class_to_sample": members, "sample_to_class": class_of}
+
+
+if __name__ == "__main__":
+    main()

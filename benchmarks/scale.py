@@ -1,0 +1,79 @@
+"""Time and peak memory at ten times the usual size, and on synthetic caches shaped like Qwen2.5-7B's.
+
+python -m benchmarks.scale --questions triviaqa-dev.tsv
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+import metalocus as ml
+from benchmarks.measure import measured, peak_megabytes
+from metalocus.cache.store import Store
+from tests import synthetic
+
+PROBED = 20
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--questions", default="triviaqa")
+    parser.add_argument("--only", choices=["analyses", "model"])
+    args = parser.parse_args()
+    print("| Work | Time | Peak memory, above the start | Whole process |\n|---|---|---|---|")
+    if args.only != "model":
+        for n in (10_000, 50_000):
+            with tempfile.TemporaryDirectory() as folder:
+                write_synthetic(folder, n)
+                row(f"open {n:,} questions; entropy, locality and variance", analyse, folder)
+                if n == 50_000:
+                    row("the same cache; a probe of one block", ml.probe_sweep, ml.Cache.open(folder), layers=[PROBED])
+    if args.only != "analyses":
+        model = ml.load_model(args.model)
+        ml.patch_sweep(model, [("Who?", "Why?")])  # imports and first-call set-up
+        for n in (128, 1280):
+            with tempfile.TemporaryDirectory() as folder:
+                row(
+                    f"capture {n:,} questions to disk",
+                    ml.capture,
+                    model,
+                    ml.load_questions(args.questions, limit=n),
+                    path=folder,
+                )
+        facts = [question.text for question in ml.load_questions("facts", limit=800)]
+        for n, layers in [(40, [20]), (400, [20]), (40, list(range(20, 30)))]:
+            pairs = list(zip(facts[:n], facts[-n:], strict=True))
+            row(f"patch {n} pairs at {len(layers)} block(s)", ml.patch_sweep, model, pairs, layers=layers, controls=())
+
+
+def row(work, call, *args, **kwargs):
+    run = measured(call, *args, **kwargs)
+    print(f"| {work} | {run.seconds:.1f} s | {run.megabytes:,.0f} MB | {peak_megabytes():,.0f} MB |", flush=True)
+
+
+def analyse(folder):
+    cache = ml.Cache.open(folder)
+    return [analysis(cache) for analysis in (ml.entropy_test, ml.head_locality, ml.variance_sweep)]
+
+
+def write_synthetic(folder, n):
+    """28 blocks of 28 heads. Only one block's residuals have the full width of 3,584: all would fill 21 GB."""
+    narrow, rng, store = synthetic.manifest(28, 28, 8), np.random.default_rng(0), Store(folder)
+    questions = [ml.Question(f"Question {i}", [f"gold{i}"], f"category {i % 9}") for i in range(n)]
+    known = synthetic.labels(n)
+    with store.claimed(replace(narrow, d_model=3584)):
+        for start in range(0, n, 100):
+            texts = [question.text for question in questions[start : start + 100]]
+            shard = synthetic.shard(narrow, texts, known[start : start + 100], rng, lengths=rng.integers(95, 125, 100))
+            for position in ("prompt", "answer"):
+                shard.tensors[f"{position}/blocks.{PROBED}.hook_resid_post"] = torch.randn(100, 3584).bfloat16()
+            store.add(shard)
+        store.write_questions(questions, dict.fromkeys(("known", "exact_match"), known.tolist()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""metalocus beside its peers: checks that the outputs agree, and prints times, ratios and peak memory.
+
+    python -m benchmarks.speed --questions triviaqa-dev.tsv
+
+A peer that would take minutes is timed on an even sample of its work and scaled, unless --full is given.
+"""
+
+import argparse
+import time
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import metalocus as ml
+from benchmarks import peers
+from benchmarks.measure import measured
+from metalocus.capturing.observe import Observer
+from metalocus.model.lens import Lens
+from metalocus.model.linear import fast_linear
+from metalocus.model.runner import Runner
+
+PROMPT, ALPHAS, NEW_TOKENS = ml.Prompt(), np.linspace(0, 1, 11).tolist(), 16
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--questions", default="triviaqa")
+    parser.add_argument("--dtype")
+    parser.add_argument("--full", action="store_true", help="run every peer on all of the work")
+    args = parser.parse_args()
+    torch.set_grad_enabled(False)
+    model = ml.load_model(args.model, dtype=args.dtype)
+    lens, tokenizer = Lens(model), AutoTokenizer.from_pretrained(args.model, padding_side="left")
+    plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=lens.dtype).to(lens.device).eval()
+    ml.patch_sweep(model, [("Who?", "Why?")], controls=(), prompt=PROMPT)  # imports and first-call set-up, for all
+    plain(torch.ones(2, 9, dtype=torch.long, device=lens.device))
+    rate = matmul_rate(lens)
+    print(f"{args.model}, {lens.dtype}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n")
+    print(
+        "| Work | Peer | Ours | Peer's | Ratio | Peak memory, ours / peer's | Agreement |\n|---|---|---|---|---|---|---|"
+    )
+    questions = ml.load_questions(args.questions, limit=128)
+    shares = patching(model, plain, tokenizer, args.full) | capturing(model, plain, tokenizer, questions, args.full)
+    print("\n| Work | Necessary matrix products | Our share |\n|---|---|---|")
+    for work, (flops, seconds) in shares.items():
+        print(f"| {work} | {flops / rate:.1f} s | {flops / rate / seconds:.0%} |")
+
+
+def row(work, peer, ours, theirs, agreement, scale=1.0):
+    seconds = theirs.seconds * scale
+    print(
+        f"| {work} | {peer} | {ours.seconds:.1f} s | {seconds:.1f} s{'*' * (scale != 1)} "
+        f"| {seconds / ours.seconds:.2f}× | {ours.megabytes:.0f} / {theirs.megabytes:.0f} MB | {agreement} |",
+        flush=True,
+    )
+
+
+def patching(model, plain, tokenizer, full):
+    capitals = [q.text for q in ml.load_questions("facts") if q.category == "capital"]
+    pairs = list(zip(capitals[:20], capitals[-20:], strict=True))
+    tokens = [[ml.to_tokens(model, question, PROMPT) for question in pair] for pair in pairs]
+    n_layers, shares = model.cfg.n_layers, {}
+    for work, layers in {"patch, block 20": [20], "patch, all blocks": list(range(n_layers))}.items():
+        ours = measured(ml.patch_sweep, model, pairs, layers=layers, controls=(), prompt=PROMPT)
+        entropy = ours.value.frame.entropy.to_numpy().reshape(len(pairs), len(layers), len(ALPHAS))
+        step = 1 if full else 20 if len(layers) > 1 else 1
+        for peer, patch, target in [
+            ("TransformerLens", peers.patch_lens, model),
+            ("nnsight", peers.patch_nnsight, plain),
+        ]:
+            theirs = measured(patch, target, tokenizer, tokens[::step], layers, ALPHAS)
+            gap = np.abs(theirs.value - entropy[::step]).max()
+            require(gap < tolerance(model), f"{peer}'s entropies differ by {gap}")
+            row(work, peer, ours, theirs, f"{gap:.0e} nats", step)
+        leaves = len(pairs) * (len(ALPHAS) - 1)
+        depth = distinct_tokens([t for pair in tokens for t in pair]) + leaves * sum(
+            1 - (b + 1) / n_layers for b in layers
+        )
+        shares[work] = flops(model, depth, 2 * len(pairs) + leaves * len(layers)), ours.seconds
+    return shares
+
+
+def capturing(model, plain, tokenizer, questions, full):
+    ours = measured(ml.capture, model, questions, prompt=PROMPT, max_new_tokens=NEW_TOKENS)
+    cache, frame = ours.value, ours.value.frame
+    tokens = [ml.to_tokens(model, question, PROMPT) for question in questions]
+    by_length = np.argsort([t.shape[1] for t in tokens], kind="stable")
+    sample = by_length if full else by_length[8::16]
+    for peer, generate, target, rows in [
+        ("transformers' generate, sorted batches of 32", peers.generate_batched, plain, by_length),
+        ("TransformerLens, a question at a time", peers.generate_lens, model, sample),
+    ]:
+        theirs = measured(generate, target, tokenizer, [tokens[i] for i in rows], NEW_TOKENS)
+        same = (frame.answer[rows] == theirs.value).sum()
+        require(same == len(rows) or tolerance(model) > 1e-3, f"{peer} gives other answers")
+        row("capture", peer, ours, theirs, f"{same} of {len(rows)} answers", len(tokens) / len(rows))
+
+    labelled, asked = cache.relabel(frame.entropy < frame.entropy.median()), [q.text for q in questions[:16]]
+    abstainers = {
+        method: ml.fit_abstainer(labelled, method, coverage=1) for method in ("kl_score", "probe", "answer_probe")
+    }
+    calls = {method: lambda a=a: a.answer(model, asked).answer.tolist() for method, a in abstainers.items()}
+    calls["plain"] = lambda: plain_generation(model, asked)
+    rounds = [{name: measured(call) for name, call in calls.items()} for _ in range(5 if full else 3)]
+    best = {name: min((runs[name] for runs in rounds), key=lambda run: run.seconds) for name in calls}
+    for method in abstainers:
+        require(sorted(best[method].value) == sorted(best["plain"].value), f"{method} gives other answers")
+        extra = best[method].seconds / best["plain"].seconds - 1
+        row(f"{method} answers 16 questions ({extra:+.1%})", "our plain generation", best[method], best["plain"], "all")
+    generated = frame.answer_tokens.sum()
+    return {"capture": (flops(model, distinct_tokens(tokens) + generated, len(tokens) + generated), ours.seconds)}
+
+
+def plain_generation(model, texts):
+    """Our own decoding, keeping no activation and computing no score."""
+    runner = Runner(model, PROMPT)
+    observer = Observer(runner, [], NEW_TOKENS, attention=False, answer_states=False)
+    prompts = dict(zip(texts, runner.text.encode(texts), strict=True))
+    shards = [
+        s for batch in observer.plan(prompts) for s in runner.attempt(batch, lambda part: observer(part, prompts))
+    ]
+    return [answer for shard in shards for answer in shard.table["answer"].to_pylist()]
+
+
+def distinct_tokens(prompts):
+    return len({tuple(ids[: n + 1]) for ids in (tokens[0].tolist() for tokens in prompts) for n in range(len(ids))})
+
+
+def flops(model, whole_depths, unembeddings):
+    blocks = sum(weight.numel() for weight in model.blocks.parameters() if weight.ndim > 1)
+    return 2 * (whole_depths * blocks + unembeddings * model.cfg.d_model * model.cfg.d_vocab)
+
+
+def matmul_rate(lens):
+    """The best rate of the model's own MLP products, on 512 tokens, through the kernel that we use."""
+    linears = [m for block in lens.model.blocks for m in block.mlp.modules() if type(m) is torch.nn.Linear]
+    inputs = [torch.randn(512, m.in_features, dtype=lens.dtype, device=lens.device) for m in linears]
+    times = []
+    with fast_linear(lens):
+        for _ in range(3):
+            start = time.perf_counter()
+            sum(linear(x)[0, 0] for linear, x in zip(linears, inputs, strict=True)).item()
+            times.append(time.perf_counter() - start)
+    return 2 * 512 * sum(m.weight.numel() for m in linears) / min(times)
+
+
+def tolerance(model):
+    return 1e-3 if Lens(model).dtype == torch.float32 else 0.3
+
+
+def require(condition, problem):
+    if not condition:
+        raise SystemExit(f"The outputs do not agree: {problem}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import metalocus as ml
+from metalocus.study.experiments import observe
+from metalocus.study.verdicts import judge
+from tests import synthetic
+
+KNOWN = synthetic.labels(400)
+
+
+def world(sign, known=KNOWN, **options):
+    """The paper's effects (1), their opposites (-1), or none (0)."""
+
+    def edit(tensors):
+        tensors["prompt/blocks.3.hook_resid_post"][known] *= 1.3**sign
+        tensors["attention/locality"][known, 1, 1] += 0.02 * (sign < 0)
+
+    entropy = 5 + np.random.default_rng(0).normal(size=len(known)) + sign * ~known
+    return synthetic.cache(known, entropy=entropy, edit=edit, **options)
+
+
+@pytest.mark.parametrize(
+    ("sign", "verdicts"),
+    [
+        (1, ["holds", "holds", "holds", "holds"]),
+        (0, ["not detected", "holds", "not detected", "not detected"]),
+        (-1, ["reversed", "reversed", "reversed", "holds"]),  # the gate learns the variance's direction
+    ],
+)
+def test_verdicts_follow_the_planted_world(sign, verdicts):
+    assert [claim.verdict for claim in judge(observe(world(sign), seed=0), "No model.")] == [*verdicts, "not testable"]
+
+
+def test_a_null_from_few_questions_does_not_hold():
+    claim = judge(observe(world(0)[:20], seed=0), "No model.")[1]
+    assert claim.verdict == "not testable"
+    assert "too few" in claim.reason
+
+
+def test_compare_gives_paired_differences_and_flips():
+    flipped = KNOWN ^ (np.arange(400) < 7)
+    first, second = (
+        world(1),
+        world(0, flipped, made=replace(synthetic.manifest(n_layers=12), prompt=ml.Prompt("Q: {question}"))),
+    )
+    with pytest.warns(ml.MetalocusWarning, match="different prompts"):
+        result = ml.compare({"first": first, "second": second, "same": first[:300]})
+    assert result.flips.question.tolist() == [f"Question {i}" for i in range(7)]
+    entropy = result.paired.query("name == 'second' and measure == 'entropy'").iloc[0]
+    assert entropy.difference == pytest.approx(
+        2 * (roc_auc_score(~flipped, second.frame.entropy) - roc_auc_score(~KNOWN, first.frame.entropy))
+    )
+    assert entropy.low < entropy.difference < entropy.high < 0
+    assert result.paired.query("name == 'second' and reference_layer == 3").eval("layer == 7 and low > 0").item()
+    assert (result.paired.query("name == 'same'")[["difference", "low", "high"]] == 0).all(axis=None)
+    assert result.frame.groupby("name").depth.max().tolist() == [1, 1, 1]

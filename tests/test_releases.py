@@ -1,0 +1,37 @@
+"""What users stored, and what the README tells them to type, keeps working."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import metalocus as ml
+from metalocus.abstain.scores import METHODS
+from metalocus.study.run import reopen_study
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("run", sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name)
+def test_a_stored_run_opens_whole(run):
+    """Each fixture was written once, by the release that brought its format. Never make one again."""
+    expected, results = (json.loads((run / name).read_text()) for name in ("expected.json", "results.json"))
+    cache = ml.Cache.open(run / "cache")
+    assert cache.frame.answer.tolist() == expected["answers"]
+    assert cache.resid(1, position="answer")[:, 0].tolist() == expected["resid"]
+    assert cache.frame.known.sum() == results["run"]["n_known"]
+    for method in METHODS:
+        abstainer = ml.Abstainer.load(run / "abstainers" / f"{method}.safetensors")
+        assert abstainer.score(cache).tolist() == pytest.approx(expected["scores"][method], abs=1e-4)
+    assert reopen_study(run).claims[4].effect.value == pytest.approx(results["claims"][4]["effect"]["value"])
+
+
+def test_the_readmes_example_runs(capsys):
+    *steps, last = (
+        re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1].strip().splitlines()
+    )
+    names = {}
+    exec("\n".join(steps), names)
+    assert "within" in capsys.readouterr().out
+    assert "At block 20" in eval(last, names)._repr_html_()
