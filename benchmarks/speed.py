@@ -39,7 +39,7 @@ def main():
     rate = matmul_rate(lens)
     print(f"{args.model}, {lens.dtype}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n")
     print(
-        "| Work | Peer | Ours | Peer's | Ratio | Peak memory, ours / peer's | Agreement |\n|---|---|---|---|---|---|---|"
+        "| Work | Peer | Ours | Peer's | Ratio | Peak memory | Agreement |\n|---|---|---|---|---|---|---|"
     )
     questions = ml.load_questions(args.questions, limit=128)
     shares = patching(model, plain, tokenizer, args.full) | capturing(model, plain, tokenizer, questions, args.full)

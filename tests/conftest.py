@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("TQDM_DISABLE", "1")
+pytest.register_assert_rewrite("tests.parity")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

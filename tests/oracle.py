@@ -32,7 +32,7 @@ class Oracle:
         out = self.model(tokens, output_hidden_states=True, output_attentions=True, use_cache=False)
         for handle in handles:
             handle.remove()
-        logp = out.logits[0, -1].double().log_softmax(-1)
+        logp = out.logits[0, -1].log_softmax(-1).double()  # the paper's float32 log_softmax
         entropy = -(logp.exp() * logp).sum().item()
         return SimpleNamespace(
             logp=logp,

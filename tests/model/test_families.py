@@ -10,7 +10,7 @@ from tests.parity import QUESTIONS, assert_capture_is_exact, assert_near, assert
 
 # The shortest questions stay within the tiny models' 32-token windows, and the longest pass them.
 PROMPT = ml.Prompt("Question: {question}")
-PLAIN = {"bloom": Path.CACHED, "mpt": Path.CACHED, "gpt_neo": Path.CACHED, "olmo2": Path.UNCACHED}
+PLAIN = {"bloom": Path.CACHED, "mpt": Path.UNCACHED, "gpt_neo": Path.CACHED, "olmo2": Path.UNCACHED}
 PAST_THE_WINDOW = {"phi3-longrope": Path.UNCACHED} | dict.fromkeys(["mistral-window", "gemma2", "gemma3"], Path.CACHED)
 
 

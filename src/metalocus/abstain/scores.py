@@ -146,7 +146,7 @@ def _fit_probes(scorer: Scorer, cache: Cache, known: Known, seed: int) -> Scores
 
 def _stack_inputs(cache: Cache, readings: list[Scores]) -> Float[np.ndarray, "question input"]:
     """The probes' readings and the output signals. Saved abstainers depend on these columns and their order."""
-    top = np.stack(cache._column("top_logprob")).astype(np.float64)
+    top = np.stack(list(cache._column("top_logprob"))).astype(np.float64)
     entropy = cache._column("entropy")
     columns = [
         *readings,

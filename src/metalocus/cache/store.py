@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ class Manifest:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Manifest":
         prompt = Prompt(**{field.name: data["prompt"][field.name] for field in fields(Prompt)})
-        return cls(**{field.name: data[field.name] for field in fields(cls)} | {"prompt": prompt})
+        return replace(cls(**{field.name: data[field.name] for field in fields(cls)}), prompt=prompt)
 
     def identity(self) -> dict[str, object]:
         """The settings that decide the numbers, under the names that a user knows them by."""
@@ -111,7 +111,7 @@ class Store:
             columns = table.select(_QUESTIONS.names).to_pydict()
             finished = table.schema.metadata[b"finished"] == b"true"
             rows = zip(*(columns[name] for name in _QUESTIONS.names[:5]), strict=True)
-            questions = [Question(*row[:4], extra=json.loads(row[4])) for row in rows]
+            questions = [Question(text, gold, kind, id, json.loads(extra)) for text, gold, kind, id, extra in rows]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StoreError(f"{self._questions} is missing or damaged. Run the same capture again.") from error
         return questions, {name: columns[name] for name in ("known", "exact_match")} if finished else None

@@ -104,7 +104,8 @@ def _shards(
 
 def _remaining(observer: Observer, prompts: dict[str, Tokens], done: set[str]) -> list[list[str]]:
     """The batches still to run. Untouched ones keep their members, so resuming changes no bit of the result."""
-    whole, strays = [], {}
+    whole = []
+    strays: dict[str, Tokens] = {}
     for batch in observer.plan(prompts):
         missing = [text for text in batch if key_of(text) not in done]
         if len(missing) == len(batch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from metalocus.questions.prompt import Prompt
 def checked_numbers(values: object, name: str) -> list[float]:
     """Distinct finite numbers, ascending."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    listed = list(values) if isinstance(values, Iterable) else [values]
+    listed: list[Any] = list(values) if isinstance(values, Iterable) else [values]
     if not listed or not all(
         isinstance(value, Real) and abs(float(value)) <= np.finfo("float32").max.item() for value in listed
     ):

@@ -76,7 +76,7 @@ def patch_with(
     costs = list(map(cost, casts))
     order = sorted(range(len(pairs)), key=lambda number: -costs[number])
     batches = team.share(runner.batches(order, [costs[number] for number in order]))
-    parts = []
+    parts: list[pd.DataFrame] = []
     with tqdm(
         total=sum(map(len, batches)), desc="Patching", unit=" pairs", delay=1, disable=not team.leads
     ) as progress:

@@ -92,7 +92,7 @@ def steer_sweep(
         return frame
 
     order = sorted(range(len(asked)), key=lambda number: -len(tokens[number]))
-    parts = []
+    parts: list[pd.DataFrame] = []
     with tqdm(total=len(asked), desc="Steering", unit=" questions", delay=1) as progress:
         for batch in runner.batches(order, [max(32, runner.cost(tokens[number], (), 0)) for number in order]):
             parts += runner.attempt(batch, steer)

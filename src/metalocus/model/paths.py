@@ -17,7 +17,7 @@ _TREE_FAMILIES = {
     *("llama", "qwen2", "qwen3", "mistral", "mixtral", "phi3"),
     *("gemma2", "gemma3_text", "gpt2", "gpt_neox", "opt"),
 }
-_CACHED_FAMILIES = _TREE_FAMILIES | {"bloom", "mpt", "gpt_neo"}
+_CACHED_FAMILIES = _TREE_FAMILIES | {"bloom", "gpt_neo"}  # not MPT, whose 3.9 bridge ignores the cache
 # The hooks that fire on the tree, whose attention has none inside it.
 _TREE_SITES = {"embedding", "final_norm", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out"}
 

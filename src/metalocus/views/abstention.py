@@ -1,6 +1,7 @@
 """Figures of abstention, for one method or several."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -45,7 +46,7 @@ def abstention_figure(curves: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) 
         line(figure, rows["coverage"], rows["risk"], name, colour, band=band, row=2, col=2)
         if score in metrics:
             at = metrics[score]["value"]
-            star = {"mode": "markers", "marker": {"symbol": "star", "size": 15, "line": {"width": 1, "color": "white"}}}
+            star: dict[str, Any] = {"mode": "markers", "marker": {"symbol": "star", "size": 15, "line": {"width": 1, "color": "white"}}}
             line(figure, [at["recall"]], [at["precision"]], name, colour, row=2, **star)
             line(figure, [at["coverage"]], [1 - at["accuracy"]], name, colour, row=2, col=2, **star)
             bars[f"{score}<br>answers {at['coverage']:.0%}"] = metrics[score].loc["accuracy"], colour

@@ -15,7 +15,7 @@ def entropy_figure(questions: pd.DataFrame, tests: pd.DataFrame, names: tuple[st
     shown = questions.sample(min(len(questions), MOST_POINTS), random_state=0).sort_index()
     sample = "Each question" if len(shown) == len(questions) else f"{len(shown):,} random questions"
     figure = panels([f"Pooled r = {test['r']:.2f} [{test['r_low']:.2f}, {test['r_high']:.2f}]", sample])
-    edges = np.histogram_bin_edges(questions["entropy"], 30)
+    edges = np.histogram_bin_edges(questions["entropy"], int(np.clip(np.sqrt(len(questions)), 8, 30)))
     for side, name, colour in zip((True, False), map(literal, names), GROUPS, strict=True):
         entropy, points = questions["entropy"][questions["known"] == side], shown[shown["known"] == side]
         figure.add_bar(

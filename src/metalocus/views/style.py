@@ -30,7 +30,7 @@ def hover(**fields: object) -> str:
     lines = [
         f"<b>{label}:</b> " + "<br>".join(map(literal, textwrap.wrap(str(text)[:600], 80, replace_whitespace=False)))
         for label, text in fields.items()
-        if not pd.isna(text)  # type: ignore[call-overload]
+        if not pd.isna(text)
     ]
     return "<br>".join(lines)
 
