@@ -38,9 +38,7 @@ def main():
     plain(torch.ones(2, 9, dtype=torch.long, device=lens.device))
     rate = matmul_rate(lens)
     print(f"{args.model}, {lens.dtype}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n")
-    print(
-        "| Work | Peer | Ours | Peer's | Ratio | Peak memory | Agreement |\n|---|---|---|---|---|---|---|"
-    )
+    print("| Work | Peer | Ours | Peer's | Ratio | Peak memory | Agreement |\n|---|---|---|---|---|---|---|")
     questions = ml.load_questions(args.questions, limit=128)
     shares = patching(model, plain, tokenizer, args.full) | capturing(model, plain, tokenizer, questions, args.full)
     print("\n| Work | Necessary matrix products | Our share |\n|---|---|---|")
@@ -65,7 +63,7 @@ def patching(model, plain, tokenizer, full):
     for work, layers in {"patch, block 20": [20], "patch, all blocks": list(range(n_layers))}.items():
         ours = measured(ml.patch_sweep, model, pairs, layers=layers, controls=(), prompt=PROMPT)
         entropy = ours.value.frame.entropy.to_numpy().reshape(len(pairs), len(layers), len(ALPHAS))
-        step = 1 if full else 20 if len(layers) > 1 else 1
+        step = 1 if full else 20 if len(layers) > 1 else 2
         for peer, patch, target in [
             ("TransformerLens", peers.patch_lens, model),
             ("nnsight", peers.patch_nnsight, plain),

@@ -9,12 +9,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from metalocus.errors import StoreError
+from metalocus.errors import InputError, StoreError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 T = TypeVar("T")
+
+
+def checked_path(path: object, name: str = "path") -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"{name} must be text or a Path, not {type(path).__name__}.")
+    return Path(path).expanduser()
 
 
 @contextmanager

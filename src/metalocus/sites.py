@@ -7,6 +7,7 @@ from metalocus.errors import InputError
 
 EMBEDDING = "blocks.0.hook_resid_pre"  # hook_embed lacks learned positions
 FINAL_NORM = "unembed.hook_in"  # ln_final.hook_normalized lacks the gain
+RESIDUAL_KINDS = ("embedding", "resid_post", "final_norm")  # what every cache holds
 
 
 def resid_post(block: int) -> str:

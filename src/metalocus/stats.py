@@ -8,6 +8,8 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from scipy import stats
 
+from metalocus.errors import checked_count
+
 LEVEL = 0.05
 PERMUTATIONS = 1999
 RESAMPLES = 1000
@@ -33,6 +35,10 @@ class Effect:
         digits = 3 if "AUROC" in self.name else 2
         value, low, high = (f"{x:.{digits}f}".replace("-", "−") for x in (self.value, self.low, self.high))
         return f"{self.name} = {value} [{low}, {high}]" + ("" if self.p is None else f", p = {self.p:.2g}")
+
+
+def seeded(seed: int) -> np.random.Generator:
+    return np.random.default_rng(checked_count(seed, "seed", least=0))
 
 
 def rank_biserial(values: Values, known: Known, *, alternative: str = "two-sided") -> pd.DataFrame:
@@ -77,7 +83,7 @@ def within_strata(values: Values, known: Known, strata: Strata, *, adjust: bool 
     r, z = 2 * total / (n1 * n2 / (sizes + 1)).sum(), np.abs(total) / spread
     columns = [r, *_interval(r, n1, n2) * varies, 2 * stats.norm.sf(z)]
     if adjust:
-        rng, largest = np.random.default_rng(seed), []
+        rng, largest = seeded(seed), []
         for count in _chunks(PERMUTATIONS, len(unknown)):
             labels = np.tile(unknown.astype(np.float32), (count, 1))
             for start, size in zip(starts, sizes, strict=True):
@@ -92,7 +98,7 @@ def paired_means(differences: Float[np.ndarray, "pair column"], *, seed: int = 0
     n, mean = len(differences), differences.mean(axis=0)
     half = stats.t.isf(LEVEL / 2, n - 1) * differences.std(axis=0, ddof=1) / np.sqrt(n) if n > 1 else np.nan
     scaled = differences / np.maximum(np.linalg.norm(differences, axis=0), 1e-300)
-    rng = np.random.default_rng(seed)
+    rng = seeded(seed)
     flipped = np.concatenate([np.abs(rng.choice([-1.0, 1.0], (count, n)) @ scaled) for count in _chunks(9999, n)])
     seen = np.abs(scaled.sum(axis=0))
     alone = [_tail(null, value[None])[0] for null, value in zip(flipped.T, seen, strict=True)]
@@ -102,7 +108,7 @@ def paired_means(differences: Float[np.ndarray, "pair column"], *, seed: int = 0
 
 def resamples(n: int, *, seed: int = 0) -> Iterator[Weights]:
     """Bootstrap samples as counts of each question, a block at a time. Statistics of one block are paired."""
-    rng = np.random.default_rng(seed)
+    rng = seeded(seed)
     for count in _chunks(RESAMPLES, 4 * n):
         yield np.stack([np.bincount(draw, minlength=n) for draw in rng.integers(n, size=(count, n))]).astype(float)
 

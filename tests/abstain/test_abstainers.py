@@ -162,3 +162,10 @@ def test_a_damaged_file_is_refused(damage, halves, tmp_path):
     (tmp_path / "saved").write_bytes(damage((tmp_path / "saved").read_bytes()))
     with pytest.raises(ml.MetalocusError, match="damaged"):
         ml.Abstainer.load(tmp_path / "saved")
+
+
+def test_one_answer_cannot_make_a_loss_of_accuracy_certain():
+    calibration = synthetic.cache(np.arange(20) < 10, entropy=np.r_[np.ones(10), np.full(10, 3)], start=200)
+    test = synthetic.cache(np.arange(100) % 2 == 1, entropy=np.r_[1, np.full(99, 3)])
+    gain = ml.fit_abstainer(calibration, "entropy").evaluate(test).effect("accuracy_gain")
+    assert gain.low < gain.value == -0.5 < 0 < gain.high

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import mannwhitneyu
 from sklearn.linear_model import Ridge
@@ -137,3 +138,19 @@ def test_too_few_of_one_label_is_refused(analysis):
         analysis(synthetic.cache(np.arange(20) < 1))
     with pytest.raises(ml.MetalocusError, match="Expected a Cache"):
         analysis("runs/cache")
+
+
+def test_a_probe_that_learns_only_the_category_is_at_chance_within_categories():
+    category, rng, intervals = np.arange(400) % 20, np.random.default_rng(0), []
+    for seed in range(5):
+        topics = 3 * rng.normal(size=(20, 16))[category]
+
+        def edit(tensors, topics=topics):
+            for site in tensors.keys() - {"attention/locality"}:
+                tensors[site] += topics
+
+        known = rng.random(400) < 0.15 + 0.035 * category
+        intervals += [ml.probe_sweep(synthetic.cache(known, seed=seed, categories=category, edit=edit)).frame]
+    frame = pd.concat(intervals)
+    assert frame.auroc_within.mean() == pytest.approx(0.5, abs=0.03)
+    assert ((frame.auroc_within_low <= 0.5) & (frame.auroc_within_high >= 0.5)).mean() > 0.92

@@ -27,10 +27,12 @@ def test_changing_what_a_cache_returns_does_not_change_the_cache():
     assert CACHE.resid(0).any()
 
 
-def test_a_sorted_frames_column_goes_by_its_index():
+def test_a_reordered_column_is_ambiguous():
     shuffled = CACHE.frame.sort_values("entropy").known
-    assert CACHE[shuffled].frame.known.all()
-    assert CACHE.relabel(shuffled).frame.known.tolist() == KNOWN.tolist()
+    for call in (CACHE.__getitem__, CACHE.relabel):
+        with pytest.raises(ml.MetalocusError, match="reordered index"):
+            call(shuffled)
+    assert CACHE[shuffled.sort_index()].frame.known.all()
 
 
 def test_split_and_balanced_have_the_sizes_asked_for():
@@ -64,6 +66,9 @@ def test_relabel_takes_graders_and_missing_values_and_names_the_groups():
         lambda: CACHE.resid(0, position="middle"),
         lambda: CACHE[[True, False]],
         lambda: CACHE[[40]],
+        lambda: CACHE[[1, None]],
+        lambda: CACHE.split(seed=-1),
+        lambda: ml.Cache.open(None),
         lambda: CACHE["known"],
         lambda: CACHE.split(40),
         lambda: CACHE.split(1.5),

@@ -170,3 +170,21 @@ def test_stored_size_does_not_grow_with_prompt_length(model, tmp_path):
     for name, question in {"short": "Who?", "long": "Who? " * 40}.items():
         ml.capture(model, [question], path=tmp_path / name, **OPTIONS)
     assert len({file.stat().st_size for file in tmp_path.rglob("*.safetensors")}) == 1
+
+
+def test_a_hook_may_resume_its_own_cache_but_not_another_hooks(folder, tmp_path):
+    model, strength = ml.load_model(folder("qwen2")), [1.0]
+    model.add_hook("blocks.1.hook_resid_post", lambda resid, hook: resid + strength[0])
+    for count in (1, 2):
+        ml.capture(model, QUESTIONS[:count], path=tmp_path, **OPTIONS)
+    strength[0] = 2.0
+    with pytest.raises(ml.MetalocusError, match="hooks attached"):
+        ml.capture(model, QUESTIONS[:3], path=tmp_path, **OPTIONS)
+    assert len(ml.Cache.open(tmp_path)) == 2
+
+
+def test_a_capture_that_finished_nothing_does_not_bind_its_folder(model, tmp_path):
+    with pytest.raises(ml.MetalocusError, match="not called"):
+        ml.capture(model, ["Why?"], path=tmp_path, hooks=["attn.hook_result"])
+    ml.capture(model, ["Who?"], path=tmp_path, **OPTIONS)
+    assert ml.Cache.open(tmp_path).frame.question.tolist() == ["Who?"]

@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 import metalocus as ml
-from metalocus.causal.patch_result import CONTROLS, summarise
+from metalocus.causal.patch_result import CONTROLS, beaten, summarise
 from metalocus.study.verdicts import _patching
 from tests import synthetic
 
@@ -104,12 +104,26 @@ def test_the_verdict_needs_a_fall_beyond_the_controls(patch, control, verdict, w
     ]
     frame = pd.DataFrame(rows, columns=["pair", "layer", "condition", "alpha", "entropy"])
     frame = frame.assign(
-        baseline_entropy=3, top_token_id=1, donor_token_id=1, recipient_token_id=2, p_donor=1, p_recipient=0
+        baseline_entropy=3,
+        donor_entropy=1,
+        top_token_id=1,
+        donor_token_id=1,
+        recipient_token_id=2,
+        p_donor=1,
+        p_recipient=0,
     )
     result = summarise(frame, pd.DataFrame(index=range(30)), ["unknown_donor"], ("known", "unknown"), [], 0)
     assert _patching(result)[0] == verdict
     assert words in str(result)
     assert "transplants the answer" in str(result)
+
+
+def test_the_last_block_never_beats_the_matched_donor(sweep):
+    row = sweep.tests.query("layer == 2 and condition == 'matched_unknown_donor'").iloc[0]
+    assert row.beyond == pytest.approx(-row.donor_gap, abs=1e-4)  # by construction, so no evidence
+    assert not beaten(sweep.tests.assign(beyond_p_adjusted=0, beyond_high=sweep.tests.beyond), 2)[
+        "matched_unknown_donor"
+    ]
 
 
 def test_a_control_that_the_pairs_cannot_supply_is_reported(model):
@@ -137,6 +151,11 @@ def test_without_categories_pairs_go_by_wording(model):
     pairs = ml.make_pairs(ml.capture(model, texts, max_new_tokens=1).relabel([True, True, False, False]))
     assert {(known.text, unknown.text) for known, unknown in pairs} == {(texts[0], texts[3]), (texts[1], texts[2])}
     assert "by wording" in repr(pairs)
+
+
+def test_groups_that_are_the_categories_pair_by_wording():
+    known = synthetic.labels(20)
+    assert len(ml.make_pairs(synthetic.cache(known, categories=known.astype(str)).relabel("category"), n=5)) == 5
 
 
 def test_no_pairs_is_an_error():

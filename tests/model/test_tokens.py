@@ -113,3 +113,8 @@ def test_bad_input_is_refused_before_anything_is_written(options, message, model
 def test_a_template_needs_its_slot():
     with pytest.raises(ml.MetalocusError, match="has no"):
         ml.Prompt("Q: {q}")
+
+
+def test_a_template_that_writes_the_date_gives_the_same_prompt_every_day(folder):
+    model = ml.load_model(folder("llama", template="{{ strftime_now('%d %b %Y') }}" + zoo.CHATML))
+    assert text_of(model, "Who?", None).startswith("26 Jul 2024")

@@ -61,6 +61,7 @@ def test_run_report_ask_and_compare(cli, flags, tmp_path, monkeypatch):
     assert "entropy score" in printed
 
     cli("run", *flags, "--limit", 40, "--out", two)  # its cache keeps all 60
+    assert results(next(two.glob("earlier/*"))) == first
     monkeypatch.setattr("metalocus.study.run.load_model", None)
     (two / "report.html").unlink()
     cli("report", two)

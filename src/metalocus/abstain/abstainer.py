@@ -22,8 +22,8 @@ from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
 from metalocus.cache.store import Manifest, key_of
 from metalocus.capturing.observe import Observer, manifest_of
-from metalocus.errors import InputError, warn
-from metalocus.files import check_format, reading, write_atomically
+from metalocus.errors import InputError
+from metalocus.files import check_format, checked_path, reading, write_atomically
 from metalocus.model.runner import Runner
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
@@ -136,12 +136,12 @@ class Abstainer:
             "seen": sorted(self._seen),
             "checksum": _checksum(arrays),
         }
-        write_atomically(Path(path).expanduser(), save(arrays, metadata={"metalocus": json.dumps(about)}))
+        write_atomically(checked_path(path), save(arrays, metadata={"metalocus": json.dumps(about)}))
 
     @classmethod
     def load(cls, path: str | Path) -> "Abstainer":
         """Read what `save` wrote. No code is run from the file."""
-        path = Path(path).expanduser()
+        path = checked_path(path)
         with reading(path):
             try:
                 with safe_open(path, framework="np") as file:
@@ -167,13 +167,8 @@ class Abstainer:
 
     def _check(self, other: Manifest) -> None:
         decoding = [] if "answer" in self._scorer.positions else ["max_new_tokens", "stop tokens"]
-        # Some chat templates write today's date, so another rendering cannot be a reason to refuse.
-        if difference := self._manifest.difference(other, ignore=["hooks", "tokenizer or chat template", *decoding]):
+        if difference := self._manifest.difference(other, ignore=["hooks", *decoding]):
             raise InputError(f"This abstainer was fitted with other settings: {difference}. Fit one for these.")
-        if other.rendering != self._manifest.rendering:
-            warn(
-                "The tokenizer or chat template writes the prompt differently than at calibration, so scores may shift."
-            )
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> str:

@@ -47,6 +47,8 @@ class Evaluation(Result):
     """For a probe: the share of right answers against the predicted probability, in up to ten equal bins."""
 
     def effect(self, metric: str) -> Effect:
+        if metric not in self.frame["metric"].to_numpy():
+            raise InputError(f"There is no metric {metric!r}. Choose from {', '.join(self.frame['metric'])}.")
         row = self.frame.set_index("metric").loc[metric]
         return Effect("AUROC" if metric.startswith("auroc") else metric.replace("_", " "), *map(float, row))
 
@@ -93,6 +95,14 @@ def evaluate(
     for name, (hits, trials) in _proportions(known, abstained, once).items():
         low, high = proportion_interval(hits, trials)  # a bootstrap of 5 in 5 would claim certainty
         intervals[name] = float(low[0]), float(high[0])
+    # The gain is the abstention rate × (accuracy + precision − 1). Joining their Wilson intervals, as Newcombe does
+    # for a difference, keeps it wide where one side has few questions.
+    below, above = np.hypot(*(np.array(intervals[name]) - value[name] for name in ("accuracy", "precision")))
+    low, high = value["accuracy_gain"] + value["abstention_rate"] * np.array([-below, above])
+    intervals["accuracy_gain"] = (
+        np.fmin(low, intervals["accuracy_gain"][0]),
+        np.fmax(high, intervals["accuracy_gain"][1]),
+    )
     frame = pd.DataFrame(
         [(name, value[name], *intervals[name]) for name in draws], columns=["metric", "value", "low", "high"]
     )

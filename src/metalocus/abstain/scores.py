@@ -1,6 +1,7 @@
 """The five scores. Each is fitted plain data, and is higher where a wrong answer is likelier."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,15 @@ from jaxtyping import Float
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from metalocus.abstain.thresholds import best_gate
+from metalocus.abstain.thresholds import Scores, best_gate
 from metalocus.analysis.result import blocks_in_words
 from metalocus.analysis.ridge import FOLDS, fit_ridge, folds_of
 from metalocus.analysis.variance import variance_sweep
 from metalocus.cache.cache import Cache
-from metalocus.sites import resid_post
+from metalocus.sites import resid_post, residual_sites
 from metalocus.stats import Known
 
 METHODS = ("entropy", "kl_score", "or_gate", "probe", "answer_probe")
-Scores = Float[np.ndarray, " question"]
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,9 @@ class Scorer:
             return "The score is first-token entropy."
         if self.positions:
             when = "before and after" if self.method == "answer_probe" else "before"
-            return f"The score joins output probabilities with probes of {len(self.sites)} sites {when} the answer."
+            return (
+                f"The score joins output probabilities with probes of {len(self.sites) - 1} blocks {when} the answer."
+            )
         signed = {sign: [b for b, s in zip(self.blocks, self.signs, strict=True) if s == sign] for sign in (1, -1)}
         reading = " and ".join(
             f"{'low' if sign > 0 else 'high'} variance at {blocks_in_words(blocks)}"
@@ -122,18 +124,24 @@ def fit_scorer(
 
 
 def _probe_sites(cache: Cache) -> list[str]:
-    """The later half of the blocks. One site's probe is noisier than entropy; their mean is not."""
+    """The residual stream around each of the later three fifths of the blocks."""
     n_layers = cache._manifest.n_layers
-    return [resid_post(block) for block in range(n_layers // 2, n_layers)]
+    return residual_sites(n_layers)[2 * n_layers // 5 : -1]
 
 
 def _fit_probes(scorer: Scorer, cache: Cache, known: Known, seed: int) -> Scores:
-    """Average the sites' probes, then let a logistic regression weigh their out-of-fold scores against the outputs."""
+    """Average a probe of what each block adds to the stream, then weigh that against the output signals.
+
+    One probe is noisier than entropy, and probes of the stream itself mostly repeat each other. A logistic
+    regression does the weighing, from out-of-fold readings.
+    """
     folds, wrong = folds_of(cache._identities, known, seed), (~known).astype(float)[:, None]
     readings = []
     for position in scorer.positions:
-        fits = [fit_ridge(cache.resid(site, position=position).numpy(), wrong, folds) for site in scorer.probe_sites]
-        scorer.arrays[f"{position}_weight"] = np.stack([fit.weight[:, 0] for fit in fits]) / len(fits)
+        streams = (cache.resid(site, position=position).numpy() for site in scorer.probe_sites)
+        fits = [fit_ridge(after - before, wrong, folds) for before, after in pairwise(streams)]
+        on_blocks = np.stack([fit.weight[:, 0] for fit in fits]) / len(fits)
+        scorer.arrays[f"{position}_weight"] = -np.diff(on_blocks, axis=0, prepend=0, append=0)  # the same, on sites
         scorer.arrays[f"{position}_bias"] = np.mean([fit.bias for fit in fits], axis=0)
         readings.append(np.mean([fit.held_out[:, 0] for fit in fits], axis=0))
     inputs = _stack_inputs(cache, readings)

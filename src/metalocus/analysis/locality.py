@@ -72,12 +72,13 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
     frame["sink"] = view._tensor("attention/sink").flatten(1).numpy().mean(axis=0, dtype=np.float64)
     frame = frame.join(groups.compare(whole, strata=strata, adjust=True, seed=seed))
     frame["difference"] = frame["known_mean"] - frame["unknown_mean"]
-    frame["differs"] = (frame["p_adjusted"] <= LEVEL) & (frame["r_within"].abs() >= min_effect)
 
     means = [scores[:, heads].mean(axis=1, dtype=np.float64) for scores in (whole, own) for heads in members.values()]
     types = pd.DataFrame({"type": [*members] * 2, "rows": ["whole prompt"] * 2 + ["question's own"] * 2})
     types = types.join(groups.compare(np.stack(means, axis=1), strata=strata, adjust=True, seed=seed))
-    types["differs"] = (types["p_adjusted"] <= LEVEL) & (types["r_within"].abs() >= min_effect)
+    for family in (frame, types):  # either can reverse the claim, so each gets half of the level
+        family["p_adjusted"] = (2 * family["p_adjusted"]).clip(upper=1)
+        family["differs"] = (family["p_adjusted"] <= LEVEL) & (family["r_within"].abs() >= min_effect)
 
     top = strongest(frame)
     effect = check_effect(top, "p_adjusted")
@@ -96,7 +97,7 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
         caveats=caveats,
         types=types,
         effect=effect,
-        differs=bool(frame["differs"].any() or types["differs"].any()),
+        differs=bool(frame["differs"].any() or types["differs"][2:].any()),
         names=groups.names,
     )
 

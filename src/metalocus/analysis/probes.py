@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
+from scipy.stats import norm
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -17,8 +18,8 @@ from metalocus.analysis.ridge import FOLDS, fit_ridge, folds_of
 from metalocus.analysis.variance import site_frame
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError
-from metalocus.sites import resid_post
-from metalocus.stats import LEVEL, Effect, rank_biserial
+from metalocus.sites import RESIDUAL_KINDS, resid_post
+from metalocus.stats import LEVEL, Effect, Strata, Values, rank_biserial, seeded
 from metalocus.views.depth import probe_figure
 
 POSITIONS = ("prompt", "answer")
@@ -67,7 +68,7 @@ def probe_sweep(
     if not sites:
         raise InputError("layers is empty. Give block numbers or hook names, or leave it out.")
     folds = folds_of(view._identities, known, seed)
-    shuffled = np.random.default_rng(seed).permutation(known)
+    shuffled = seeded(seed).permutation(known)
     targets = np.stack([~known, ~shuffled], axis=1).astype(float)
 
     scores, directions = [], {}
@@ -81,10 +82,7 @@ def probe_sweep(
 
     where = site_frame(sites, view._manifest.n_layers)
     frame = pd.concat([where.assign(position=position) for position in POSITIONS], ignore_index=True)
-    tests = groups.compare(real, adjust=True, seed=seed)
-    for name in ("", "_low", "_high", "_within", "_within_low", "_within_high"):
-        frame[f"auroc{name}"] = (1 + tests[f"r{name}"]) / 2
-    frame["p_adjusted"] = tests["p_adjusted"]
+    frame = frame.join(_aurocs(groups, real, folds))
     frame["shuffled_auroc"] = (1 + rank_biserial(control, shuffled)["r"]) / 2
     variance = groups.compare(view._tensor("summary/variance").numpy()[:, [view.hooks.index(site) for site in sites]])
     frame["variance_auroc"] = ((1 + variance["r_within"].abs()) / 2).reindex(frame.index)
@@ -98,8 +96,10 @@ def probe_sweep(
     ]
     if np.isnan(entropy.value):
         finding = CONFOUNDED
+    elif frame["auroc_within"].isna().all():
+        finding = "No fold holds both groups of one category. Add questions, or pass by_category=False."
     else:
-        residual = frame["kind"].isin(["embedding", "resid_post", "final_norm"])
+        residual = frame["kind"].isin(RESIDUAL_KINDS)
         main = frame[residual] if residual.any() else frame
         before, after = (_best(main[main["position"] == position]) for position in POSITIONS)
         finding = (
@@ -109,6 +109,22 @@ def probe_sweep(
         extra = frame[~residual & (frame["position"] == "prompt")]
         caveats += [f"On {kind} before the answer, a probe {_best(rows)}." for kind, rows in extra.groupby("kind")]
     return ProbeSweep(frame=frame, finding=finding, caveats=tuple(caveats), entropy=entropy, _directions=directions)
+
+
+def _aurocs(groups: Groups, scores: Values, folds: Strata) -> pd.DataFrame:
+    """Out-of-fold scores need two corrections.
+
+    A probe learns each category's accuracy from the other folds, which runs against the held-out labels, so the
+    check ranks within each fold too. And every question trains the probes that score the others, which up to
+    doubles the variance, so intervals and tests allow for twice that of fixed scores.
+    """
+    tests, columns = groups.compare(scores, strata=groups.strata * FOLDS + folds), {}
+    for scope in ("", "_within"):
+        r = tests[f"r{scope}"]
+        for end in ("", "_low", "_high"):
+            columns[f"auroc{scope}{end}"] = (1 + (r + np.sqrt(2) * (tests[f"r{scope}{end}"] - r)).clip(-1, 1)) / 2
+    p = 2 * norm.sf(norm.isf(tests["p_within"] / 2) / np.sqrt(2))
+    return pd.DataFrame(columns).assign(p_adjusted=np.minimum(1, p * len(p)))
 
 
 def _place(site: pd.Series) -> str:

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from scipy.linalg import cho_factor, cho_solve
 from sklearn.model_selection import StratifiedKFold
 
+from metalocus.errors import checked_count
 from metalocus.stats import Known
 
 FOLDS = 5
@@ -27,7 +28,9 @@ def folds_of(identities: np.ndarray, known: Known, seed: int) -> Int[np.ndarray,
     _, first, group = np.unique(identities, return_index=True, return_inverse=True)
     fold = np.zeros(len(first), dtype=int)
     for number, (_, rows) in enumerate(
-        StratifiedKFold(FOLDS, shuffle=True, random_state=seed).split(first, known[first])
+        StratifiedKFold(FOLDS, shuffle=True, random_state=checked_count(seed, "seed", least=0)).split(
+            first, known[first]
+        )
     ):
         fold[rows] = number
     return fold[group]

@@ -11,7 +11,7 @@ from metalocus.analysis.groups import CONFOUNDED, Groups, check_effect, stronges
 from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.cache.cache import Cache
 from metalocus.errors import checked_fraction
-from metalocus.sites import FINAL_NORM, block_of, hf_index, kind_of, residual_sites
+from metalocus.sites import FINAL_NORM, RESIDUAL_KINDS, block_of, hf_index, kind_of
 from metalocus.stats import LEVEL, Effect
 from metalocus.views.depth import variance_figure
 
@@ -50,7 +50,7 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
     variance[:, frame["folded"]] = variance[:, frame["folded"]].mean(axis=0)
 
     # Each extra kind of site is its own family, so that keeping more sites never changes the locus.
-    family = frame["kind"].mask(frame["hook"].isin(residual_sites(made.n_layers)), "residual")
+    family = frame["kind"].mask(frame["kind"].isin(RESIDUAL_KINDS), "residual")
     tests = [
         groups.compare(variance[:, rows], adjust=True, seed=seed).set_axis(rows)
         for rows in frame.groupby(family).indices.values()

@@ -20,6 +20,7 @@ from metalocus.questions.grading import contains_alias, exact_match
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 from metalocus.sites import checked_index, resid_post
+from metalocus.stats import seeded
 
 NAMES = ("known", "unknown")
 _COLUMNS = ("answer", "entropy", "varentropy", "first_token", "stop", "answer_tokens", "prompt_tokens")
@@ -59,7 +60,7 @@ class Cache:
         store = Store(path)
         manifest = store.manifest()
         questions, labels = store.questions()
-        rows = Rows(manifest, store.shards(), store.path)
+        rows = Rows(manifest, store.shards())
         present = [question for question in questions if key_of(question.text) in rows.index]
         if len(present) < len(questions):
             state = f"The cache at {store.path} holds {len(present):,} of its {len(questions):,} questions"
@@ -110,12 +111,12 @@ class Cache:
         """The questions picked by booleans, positions or a slice. A missing boolean leaves its question out."""
         if isinstance(selection, slice):
             return self._take(np.arange(len(self))[selection])
-        if isinstance(selection, pd.Series) and selection.dtype.kind == "b":
-            selection = self._aligned(selection)
         chosen = pd.array(np.atleast_1d(selection) if np.ndim(selection) == 0 else _plain(selection))
         if chosen.dtype.kind == "b" and len(chosen) == len(self):
+            self._check_order(selection)
             return self._take(np.flatnonzero(chosen.to_numpy(dtype=bool, na_value=False)))
-        if len(chosen) == 0 or (chosen.dtype.kind in "iu" and all(-len(self) <= i < len(self) for i in chosen)):
+        whole = chosen.dtype.kind in "iu" and not chosen.isna().any()
+        if len(chosen) == 0 or (whole and all(-len(self) <= i < len(self) for i in chosen)):
             return self._take(chosen.to_numpy(dtype=np.int64))
         raise InputError(f"Index a cache with {len(self)} booleans, with positions below {len(self)}, or with a slice.")
 
@@ -127,7 +128,7 @@ class Cache:
         groups = pd.factorize(self._identities)[0]
         sizes = np.bincount(groups)
         first, room = np.zeros(len(sizes), dtype=bool), count
-        for group in np.random.default_rng(seed).permutation(len(sizes)):
+        for group in seeded(seed).permutation(len(sizes)):
             if sizes[group] <= room:
                 first[group], room = True, room - sizes[group]
         if first.all() or not first.any():
@@ -137,7 +138,7 @@ class Cache:
     def balanced(self, n: int | None = None, *, seed: int = 0) -> "Cache":
         """`n` random questions of each label, as in the paper; by default as many as the rarer label has."""
         labelled, known = self._labelled(least=1 if n is None else checked_count(n, "n"))
-        rng, size = np.random.default_rng(seed), n or min(known.sum(), (~known).sum())
+        rng, size = seeded(seed), n or min(known.sum(), (~known).sum())
         chosen = [rng.choice(np.flatnonzero(group), size, replace=False) for group in (known, ~known)]
         return labelled._take(np.sort(np.concatenate(chosen)))
 
@@ -162,8 +163,7 @@ class Cache:
             labels = self._frame[labels]
         elif callable(labels):
             labels = list(map(labels, self._questions, self._frame["answer"]))
-        elif isinstance(labels, pd.Series):
-            labels = self._aligned(labels)
+        self._check_order(labels)
         if np.ndim(labels) != 1 or len(labels) != len(self):
             raise InputError(f"labels must hold one value for each of the {len(self)} questions.")
         meaning: dict[object, bool] = {True: True, False: False, "true": True, "false": False}
@@ -250,9 +250,14 @@ class Cache:
             )
         return view, known
 
-    def _aligned(self, series: pd.Series) -> pd.Series:
-        """A column of a sorted `frame` goes by its index, as it would in pandas."""
-        return series.sort_index() if set(series.index) == set(range(len(self))) else series
+    def _check_order(self, values: Any) -> None:
+        """A reordered column may come from a sorted `frame`, or from the shuffled table that was captured."""
+        reordered = isinstance(values, pd.Series) and not values.index.is_monotonic_increasing
+        if reordered and set(values.index) == set(range(len(self))):
+            raise InputError(
+                "This Series has a reordered index, so it is unclear which value goes with which question. Pass "
+                "its .to_numpy() if it is in the cache's order, or its .sort_index() if it is from cache.frame."
+            )
 
     def _take(self, positions: Int[np.ndarray, " chosen"]) -> "Cache":
         view = copy(self)

@@ -1,7 +1,6 @@
 """Many shards, read as one table and one tensor for each name."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +16,8 @@ Index = Int[np.ndarray, " question"]
 
 
 class Rows:
-    def __init__(self, manifest: Manifest, shards: Sequence[Shard | DiskShard], path: Path | None = None) -> None:
-        self.manifest, self.shards, self.path = manifest, shards, path
+    def __init__(self, manifest: Manifest, shards: Sequence[Shard | DiskShard]) -> None:
+        self.manifest, self.shards = manifest, shards
         self.table = pa.concat_tables([shard.table for shard in shards]).combine_chunks() if shards else None
         keys = [] if self.table is None else self.table["key"].to_pylist()
         self.index = {key: row for row, key in enumerate(keys)}

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from metalocus.cache.shard import DiskShard, Shard
 from metalocus.errors import StoreError, warn
-from metalocus.files import claimed, parquet_bytes, read_versioned_json, write_atomically, writing
+from metalocus.files import checked_path, claimed, parquet_bytes, read_versioned_json, write_atomically, writing
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 
@@ -47,7 +47,6 @@ class Manifest:
     prompt: Prompt
     chat: bool
     rendering: str
-    """A hash of one fixed question's input tokens, which changes with the tokenizer or its chat template."""
     max_new_tokens: int
     stop_ids: list[int]
     sites: list[str]
@@ -89,7 +88,7 @@ class Manifest:
 
 class Store:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = checked_path(path).absolute()
         self._manifest = self.path / "manifest.json"
         self._questions = self.path / "questions.parquet"
         self._shards = self.path / "shards"
@@ -130,15 +129,18 @@ class Store:
     def claimed(self, manifest: Manifest) -> Iterator[None]:
         """Hold the folder for a capture with these settings."""
         with claimed(self.path / "capture.lock"):
-            if self._manifest.exists():
-                if difference := self.manifest().difference(manifest):
-                    raise StoreError(
-                        f"The cache at {self.path} was made with other settings: {difference}. It is unchanged. "
-                        "Use the same settings, or another path."
-                    )
-            elif self._questions.exists() or self._shards.exists():
+            ours = self._manifest.exists()
+            if not ours and (self._questions.exists() or self._shards.exists()):
                 raise StoreError(f"{self.path} holds other data but no manifest.json. Use an empty folder.")
-            else:
+            difference = ours and self.manifest().difference(manifest)
+            if difference and self._tables():
+                raise StoreError(
+                    f"The cache at {self.path} was made with other settings: {difference}. It is unchanged. "
+                    "Use the same settings, or another path."
+                )
+            if difference or not ours:  # a capture that finished no batch does not bind the folder
+                with writing(self._questions):
+                    self._questions.unlink(missing_ok=True)
                 write_atomically(self._manifest, json.dumps({"format": FORMAT} | asdict(manifest), indent=2).encode())
             with writing(self._shards):
                 self._shards.mkdir(exist_ok=True)

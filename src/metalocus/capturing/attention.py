@@ -13,7 +13,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from metalocus.errors import InputError
-from metalocus.files import write_atomically
+from metalocus.files import checked_path, write_atomically
 from metalocus.model.patterns import read_patterns
 from metalocus.model.readout import attention_mass
 from metalocus.model.runner import Runner
@@ -58,7 +58,7 @@ class Attention:
 
     def save(self, path: str | Path) -> None:
         """Write both views to one HTML file that works offline."""
-        write_atomically(Path(path).expanduser(), page_html(self.question, self._repr_html_()).encode())
+        write_atomically(checked_path(path), page_html(self.question, self._repr_html_()).encode())
 
     def __str__(self) -> str:
         side = self._folded()[0]

@@ -12,14 +12,14 @@ from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
 from metalocus.cache.store import Store, key_of
 from metalocus.capturing.observe import Observer, manifest_of
-from metalocus.errors import InputError, checked_count, warn
+from metalocus.errors import InputError, StoreError, checked_count, warn
 from metalocus.model.lens import Lens
 from metalocus.model.runner import Runner
 from metalocus.model.text import Tokens
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
-from metalocus.sites import block_of, kind_of, residual_sites
+from metalocus.sites import FINAL_NORM, block_of, kind_of, residual_sites
 from metalocus.team import Team
 
 MAX_NEW_TOKENS = 16
@@ -74,14 +74,16 @@ def capture_with(
     store = Store(path)
     with store.claimed(manifest) if team.leads else nullcontext():
         if team.leads:
-            everything = _merged(store.earlier_questions(), questions)
-            done = store.repair()
+            earlier, done = store.earlier_questions(), store.repair()
+            if manifest.user_hooks and (stored := [q for q in earlier if key_of(q.text) in done]):
+                _check_hooks_are_unchanged(observer, store, stored[0])
+            everything = _merged(earlier, questions)
             store.write_questions(everything, None)
         batches = team.gather(_remaining(observer, prompts, done) if team.leads else [])
         for shard in _shards(observer, team.share(batches), prompts, len(prompts) - sum(map(len, batches)), team):
             store.add(shard)
         team.wait()
-        rows = Rows(store.manifest(), store.shards(), store.path)
+        rows = Rows(store.manifest(), store.shards())
         if not team.leads:
             return Cache(rows, questions)
         if any(key_of(question.text) not in rows.index for question in everything):
@@ -100,6 +102,19 @@ def _shards(
             for shard in observer.runner.attempt(batch, lambda texts: observer(texts, prompts)):
                 yield shard
                 progress.update(len(shard.table))
+
+
+def _check_hooks_are_unchanged(observer: Observer, store: Store, question: Question) -> None:
+    """The manifest says where the user's hooks are. What they do shows only by asking a stored question again."""
+    prompts = {question.text: observer.runner.text.encode([question.text])[0]}
+    again = list(observer.runner.attempt([question.text], lambda texts: observer(texts, prompts)))
+    then, now = (Cache(Rows(store.manifest(), shards), [question]) for shards in (store.shards(), again))
+    drift = (then.resid(FINAL_NORM) - now.resid(FINAL_NORM)).norm() / then.resid(FINAL_NORM).norm()
+    if drift > 1e-3 or abs(then.frame["entropy"][0] - now.frame["entropy"][0]) > 1e-3:
+        raise StoreError(
+            f"The cache at {store.path} was made with other settings: the hooks attached to the model now give "
+            "other numbers. It is unchanged. Use the same hooks, or another path."
+        )
 
 
 def _remaining(observer: Observer, prompts: dict[str, Tokens], done: set[str]) -> list[list[str]]:
@@ -128,7 +143,7 @@ def _merged(earlier: list[Question], asked: list[Question]) -> list[Question]:
 def _sites(lens: Lens, hooks: Sequence[str]) -> list[str]:
     """The residual sites, then the user's in a fixed order."""
     standard, extra = residual_sites(lens.n_layers), set()
-    for name in [hooks] if isinstance(hooks, str) else hooks:
+    for name in [hooks] if isinstance(hooks, str) else hooks or ():
         if not isinstance(name, str) or name.endswith(("pattern", "attn_scores")):
             raise InputError(f"hooks takes names of sites with one vector for each token, not {name!r}.")
         short = next((form for form in (name, f"hook_{name}") if f"blocks.0.{form}" in lens.points), None)

@@ -7,7 +7,6 @@ from importlib.metadata import version
 import numpy as np
 import pyarrow as pa
 import torch
-import xxhash
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -31,7 +30,7 @@ def manifest_of(runner: Runner, sites: Sequence[str], max_new_tokens: int, *, qu
         dtype=str(lens.dtype).removeprefix("torch."),
         prompt=text.prompt,
         chat=text.chat,
-        rendering=xxhash.xxh3_64_hexdigest(text.encode(["Who?"])[0].tobytes()),
+        rendering=text.digest,
         max_new_tokens=max_new_tokens,
         stop_ids=text.stop_ids,
         sites=list(sites),
@@ -40,7 +39,7 @@ def manifest_of(runner: Runner, sites: Sequence[str], max_new_tokens: int, *, qu
         n_heads=lens.n_heads,
         d_model=lens.d_model,
         device=lens.device.type,
-        revision=getattr(lens.config, "_commit_hash", None),
+        revision=lens.revision,
         versions={} if quick else {name: version(name) for name in packages},
     )
 

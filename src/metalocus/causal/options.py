@@ -28,11 +28,13 @@ def runner_for(model: object, origins: Iterable[Manifest], prompt: Prompt | None
     made = list({id(origin): origin for origin in origins}.values())
     runner = Runner(model, prompt if prompt is not None or not made else made[0].prompt, token_budget)
     for origin in made:
-        if origin.identity()["prompt"] != runner.text.resolved:
+        if origin.identity()["prompt"] != runner.text.resolved or origin.rendering != runner.text.digest:
             raise InputError(
-                "The questions were labelled under another prompt than this one, so their labels may not hold. "
+                "The questions were labelled under another prompt or tokenizer, so their labels may not hold. "
                 "Leave prompt out, and use questions from one cache."
             )
         if origin.fingerprint != runner.lens.fingerprint(reuse=True):
             warn(f"The questions were labelled by other weights ({origin.model}, {origin.dtype}) than this model's.")
+        if origin.user_hooks != runner.lens.foreign_hooks:
+            warn("The questions were labelled with other hooks attached to the model than it has now.")
     return runner

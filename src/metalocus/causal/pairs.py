@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from metalocus.questions.grading import normalize
 from metalocus.questions.load import load_pairs
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
+from metalocus.stats import seeded
 
 USUAL_PAIRS = 100
 CALIPER = 0.25  # nats between a Known donor's entropy and that of its matched Unknown donor
@@ -79,7 +80,9 @@ def make_pairs(cache: Cache, n: int | None = None, *, seed: int = 0) -> Pairs:
 
 def find_pairs(cache: Cache, wanted: int, seed: int) -> Pairs:
     view, known = checked_cache(cache)._labelled(least=1)
-    rng, questions = np.random.default_rng(seed), view.questions
+    rng, questions = seeded(seed), view.questions
+    if view._labels_are_categories:
+        questions = [replace(question, category=None) for question in questions]
     entropy = dict(zip((q.text for q in questions), view._column("entropy"), strict=True))
     sides: dict[str | None, tuple[list[Question], list[Question]]] = defaultdict(lambda: ([], []))
     for row in rng.permutation(np.sort(np.unique(view._identities, return_index=True)[1])):
@@ -125,7 +128,7 @@ def choose_donors(
     One is chosen as the Known donor was: at random in the category, or by wording. The other has the Known donor's
     `entropy`, to within the caliper. A pair goes without where the pool has no such question.
     """
-    rng = np.random.default_rng(seed)
+    rng = seeded(seed)
     donors: list[dict[str, Question]] = [{} for _ in pairs]
     for category in dict.fromkeys(unknown.category for _, unknown in pairs):
         numbers = [number for number, pair in enumerate(pairs) if pair[1].category == category]

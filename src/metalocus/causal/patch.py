@@ -1,6 +1,7 @@
 """Experiment 5: move an Unknown question's residual towards a Known one's, beside controls."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -52,7 +53,11 @@ def patch_sweep(
     """
     pairs = as_pairs(pairs)
     runner = runner_for(model, [pair.origin.manifest for pair in pairs if pair.origin], prompt, token_budget)
-    return patch_with(Team(), runner, pairs, layers, alphas, controls, seed)
+    result = patch_with(Team(), runner, pairs, layers, alphas, controls, seed)
+    if prompt is None and not any(pair.origin for pair in pairs):
+        note = "These pairs brought no prompt, so the default was used. Pass prompt= if their labels came from another."
+        return replace(result, caveats=(*result.caveats, note))
+    return result
 
 
 def patch_with(
@@ -74,8 +79,8 @@ def patch_with(
         return len(sizes) * max(sizes) + len(blocks) * (len(sizes) + len(cast)) // 4  # keys, then stored vectors
 
     costs = list(map(cost, casts))
-    order = sorted(range(len(pairs)), key=lambda number: -costs[number])
-    batches = team.share(runner.batches(order, [costs[number] for number in order]))
+    order = team.share(sorted(range(len(pairs)), key=lambda number: -costs[number]))  # budgets may differ
+    batches = runner.batches(order, [costs[number] for number in order])
     parts: list[pd.DataFrame] = []
     with tqdm(
         total=sum(map(len, batches)), desc="Patching", unit=" pairs", delay=1, disable=not team.leads

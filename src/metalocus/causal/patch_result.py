@@ -11,12 +11,12 @@ from scipy import stats
 
 from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.errors import InputError
-from metalocus.stats import LEVEL, Effect, paired_means, ratio
-from metalocus.views.interventions import patch_curves_figure, patch_map_figure
+from metalocus.stats import LEVEL, Effect, paired_means, ratio, seeded
+from metalocus.views.interventions import PATCH, patch_curves_figure, patch_map_figure
 
-PATCH = "known_donor"
 CONTROLS = ("noise", "unknown_donor", "matched_unknown_donor", "random_direction", "reverse", "norm_only")
 RIVALS = CONTROLS[:4]  # a confidence signal must lower entropy more than each of these does
+MATCHED = "matched_unknown_donor"
 FEWEST_PAIRS = 6  # with fewer, no two-sided test over pairs can reach 0.05
 ROUNDING = 1e-4  # nats; smaller changes are float32 noise, which a test must not count
 
@@ -31,7 +31,7 @@ class PatchSweep(Result):
     """Means over pairs for each layer, condition and alpha."""
     pairs: pd.DataFrame
     layer: int
-    """The block that the finding is about: of several, where entropy falls most."""
+    """The block that the finding is about: where entropy falls most, of those that beat the controls if any do."""
     effect: Effect
     """The mean change in entropy there, in nats."""
     unavailable: tuple[str, ...]
@@ -83,7 +83,11 @@ def summarise(
     curves = curves.assign(low=curves["change"] - half, high=curves["change"] + half).reset_index()
 
     patch = tests[tests["condition"] == PATCH].set_index("layer")
-    layer = int(patch["change"].idxmin())
+    gap = _donor_gap(last)
+    tests["donor_gap"] = np.where(tests["condition"] == MATCHED, gap.mean(), np.nan)
+    falls = patch.index[(patch["p_adjusted"] <= LEVEL) & (patch["change"] < 0)]
+    clean = [layer for layer in falls if all(beaten(tests, layer).values())]
+    layer = int(patch.loc[clean or patch.index, "change"].idxmin())
     top = patch.loc[layer]
     unavailable = tuple(name for name in controls if name not in ends)
     caveats = [
@@ -96,9 +100,7 @@ def summarise(
         caveats.append(
             f"These pairs could not supply the control{'s' * (len(unavailable) > 1)} {', '.join(unavailable)}."
         )
-    if "matched_unknown_donor" in ends:
-        donors = last.groupby(["condition", "pair"])["donor_entropy"].first()
-        gap = (donors["matched_unknown_donor"] - donors[PATCH]).dropna()
+    if len(gap):
         caveats.append(
             f"{len(gap)} of {len(pairs)} pairs have an entropy-matched {names[1]} donor, whose entropy differs from "
             f"the {names[0]} donor's by {gap.mean():+.2f} nats on average."
@@ -118,9 +120,23 @@ def summarise(
 
 
 def beaten(tests: pd.DataFrame, layer: int) -> dict[str, bool]:
-    """For each rival control that ran, whether the patch lowers entropy more than it does."""
+    """For each rival control that ran, whether the patch lowers entropy more than it does.
+
+    Matched donors are a little less certain than the Known ones, and a late patch passes that gap on whole.
+    """
     rivals = tests[(tests["layer"] == layer) & tests["condition"].isin(RIVALS)]
-    return {row.condition: bool(row.beyond < 0 and row.beyond_p_adjusted <= LEVEL) for row in rivals.itertuples()}
+    return {
+        row.condition: bool(row.beyond_p_adjusted <= LEVEL and row.beyond_high < -np.fmax(row.donor_gap, 0) - ROUNDING)
+        for row in rivals.itertuples()
+    }
+
+
+def _donor_gap(rows: pd.DataFrame) -> pd.Series:
+    """For each pair that has a matched donor, its entropy minus the Known donor's."""
+    matched, known = (
+        rows[rows["condition"] == name].groupby("pair")["donor_entropy"].first() for name in (MATCHED, PATCH)
+    )
+    return (matched - known).dropna()
 
 
 def _describe(rows: pd.DataFrame, seed: int) -> dict[str, float]:
@@ -149,7 +165,7 @@ def _describe(rows: pd.DataFrame, seed: int) -> dict[str, float]:
 
 def _monotone_p(curve: Float[np.ndarray, " alpha"], seed: int, draws: int = 10_000) -> float:
     """How often a shuffled curve has at least as many falling steps."""
-    shuffled = np.random.default_rng(seed).permuted(np.tile(curve, (draws, 1)), axis=1)
+    shuffled = seeded(seed).permuted(np.tile(curve, (draws, 1)), axis=1)
     return (1 + ((np.diff(shuffled) < 0).sum(axis=1) >= (np.diff(curve) < 0).sum()).sum()) / (1 + draws)
 
 
@@ -178,7 +194,7 @@ def _finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: flo
         words.append(
             "No control was run, so the cause is open."
             if not outcome
-            else f"The fall goes beyond every control ({won})."
+            else f"The fall goes beyond every control that ran ({won})."
             if not lost
             else f"The fall is not shown to go beyond {lost}" + (f", though it goes beyond {won}." if won else ".")
         )

@@ -23,7 +23,7 @@ from metalocus.model.intervene import Bench, Edits
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.sites import checked_index
-from metalocus.stats import LEVEL, Effect, paired_means
+from metalocus.stats import LEVEL, Effect, paired_means, seeded
 from metalocus.views.interventions import steer_figure
 
 STRENGTHS = (-4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0)
@@ -70,7 +70,7 @@ def steer_sweep(
     runner = runner_for(model, [] if cache is None else [cache._manifest], prompt, token_budget)
     layer, steps = checked_index(layer, runner.lens.n_layers, "layer"), checked_numbers(strengths, "strengths")
     vector = _checked_direction(direction, runner.lens.d_model)
-    rng = np.random.default_rng(checked_count(seed, "seed", least=0))
+    rng = seeded(seed)
     noise = torch.from_numpy(rng.standard_normal((checked_count(n_random, "n_random", least=0), len(vector)))).float()
     shifts = torch.cat([vector[None], noise * vector.norm() / noise.norm(dim=-1, keepdim=True)])
     tokens = runner.text.encode([question.text for question in asked])

@@ -37,6 +37,7 @@ class Lens:
         self.name = str(model.cfg.model_name)
         self.config = getattr(model.original_model, "config", None) if self.is_bridge else None
         self.family: str | None = getattr(self.config, "model_type", None)
+        self.revision: str | None = getattr(self.config, "_commit_hash", None)
         if self.family is not None:
             check_decoder_only(self.config, self.name)
         elif getattr(model.cfg, "attention_dir", "causal") != "causal":

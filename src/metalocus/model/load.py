@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from metalocus.errors import InputError, ModelError
+from metalocus.files import checked_path
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -31,7 +32,7 @@ def load_model(
         raise InputError("Give device or device_map, not both.")
     place = _device(device)
     precision = _dtype(dtype, place)
-    folder = Path(name_or_path).expanduser()
+    folder = checked_path(name_or_path, "The model's name")
     name = str(folder.absolute() if folder.is_dir() else name_or_path)
     _check_is_causal(name, revision)
 

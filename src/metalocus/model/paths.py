@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 
 from metalocus.model.lens import Lens
-from metalocus.sites import kind_of
+from metalocus.sites import RESIDUAL_KINDS, kind_of
 
 
 class Path(StrEnum):
@@ -19,7 +19,7 @@ _TREE_FAMILIES = {
 }
 _CACHED_FAMILIES = _TREE_FAMILIES | {"bloom", "gpt_neo"}  # not MPT, whose 3.9 bridge ignores the cache
 # The hooks that fire on the tree, whose attention has none inside it.
-_TREE_SITES = {"embedding", "final_norm", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out"}
+_TREE_SITES = {*RESIDUAL_KINDS, "resid_pre", "resid_mid", "attn_out", "mlp_out"}
 
 
 def choose_path(lens: Lens, sites: Sequence[str], longest: int) -> Path:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
 import jinja2
 import numpy as np
 import torch
+import xxhash
 from jaxtyping import Bool, Int
 from torch import Tensor
 
@@ -20,6 +22,7 @@ from metalocus.questions.question import Question
 
 Tokens = Int[np.ndarray, " pos"]
 _MARK = "\U000f0000"  # a private-use character that hides a special token's text from the tokenizer
+_DAY = datetime(2024, 7, 26)  # for templates that write the date: a prompt must not change overnight
 
 
 def to_tokens(model: Any, question: str | Question, prompt: Prompt | None = None) -> Int[Tensor, "1 pos"]:
@@ -63,6 +66,11 @@ class Renderer:
         """The tokens before the question, which every question shares."""
         a, b = self._tokenize([self._render("A"), self._render("z")])
         return a[: shared_length(a, b)]
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of one fixed question's tokens, which changes with the tokenizer or its chat template."""
+        return xxhash.xxh3_64_hexdigest(self.encode(["Who?"])[0].tobytes())
 
     def encode(self, questions: Sequence[str], *, room: int = 0) -> list[Tokens]:
         """Each question's input, refusing any that leaves fewer than `room` positions to answer in."""
@@ -114,7 +122,11 @@ class Renderer:
 
     def _apply_template(self, messages: list[dict[str, str]], *, open_reply: bool = True) -> str:
         return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=open_reply, enable_thinking=False
+            messages,
+            tokenize=False,
+            add_generation_prompt=open_reply,
+            enable_thinking=False,
+            strftime_now=_DAY.strftime,
         )
 
     @cached_property
@@ -128,7 +140,7 @@ class Renderer:
             return False
 
     def _tokenize(self, texts: list[str]) -> list[Tokens]:
-        start = [] if self.chat else _start_tokens(self.tokenizer)
+        start = [] if self.chat else _start_tokens(self.tokenizer, self.lens.revision)
         encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         for i, text in enumerate(texts):
             if _MARK in text:  # odd pieces are the template's own special tokens
@@ -171,13 +183,17 @@ class Renderer:
 
 
 @lru_cache(maxsize=4)
-def _start_tokens(tokenizer: Any) -> list[int]:
+def _start_tokens(tokenizer: Any, revision: str | None) -> list[int]:
     """What the tokenizer as published puts before plain text. TransformerLens makes its copy add a BOS to all."""
     from transformers import AutoTokenizer
 
     try:
-        published = AutoTokenizer.from_pretrained(tokenizer.name_or_path, local_files_only=True)
-    except (OSError, ValueError):  # made in memory, so it has no other form
+        published = AutoTokenizer.from_pretrained(tokenizer.name_or_path, revision=revision, local_files_only=True)
+    except (OSError, ValueError):
+        if tokenizer.name_or_path:  # else it was made in memory, and has no other form
+            warn(
+                f"The tokenizer is no longer at {tokenizer.name_or_path}, so TransformerLens's choice of a BOS stands."
+            )
         published = tokenizer
     whole, bare = (published("a", add_special_tokens=flag)["input_ids"] for flag in (True, False))
     return whole[: whole.index(bare[0])] if bare else []

@@ -29,6 +29,8 @@ class Observations:
     probes: ProbeSweep | str
     abstention: dict[str, Evaluation | str]
     abstainers: dict[str, Abstainer]
+    papers_gate: Evaluation | str
+    """`or_gate` at the best F1, whatever target the abstainers were given."""
 
 
 def attempt(experiment: Callable[[], T]) -> T | str:
@@ -42,10 +44,12 @@ def observe(cache: Cache, *, seed: int, coverage: float | None = None, risk: flo
     """Abstainers are fitted on a random half of the questions and evaluated on the other."""
     abstainers = {}
 
-    def abstain(method: str) -> Evaluation:
+    def abstain(method: str, *, as_asked: bool = True) -> Evaluation:
         cache._labelled(least=3)
         calibration, test = cache.split(0.5, seed=seed)
         try:
+            if not as_asked:
+                return fit_abstainer(calibration, method, seed=seed).evaluate(test, seed=seed)
             abstainers[method] = fit_abstainer(calibration, method, coverage=coverage, risk=risk, seed=seed)
             return abstainers[method].evaluate(test, seed=seed)
         except NotTestableError as error:
@@ -58,4 +62,5 @@ def observe(cache: Cache, *, seed: int, coverage: float | None = None, risk: flo
         probes=attempt(lambda: probe_sweep(cache, seed=seed)),
         abstention={method: attempt(partial(abstain, method)) for method in METHODS},
         abstainers=abstainers,
+        papers_gate=attempt(partial(abstain, "or_gate", as_asked=False)),
     )

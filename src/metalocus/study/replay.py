@@ -72,7 +72,8 @@ def intervene(
     token_budget: int | None = None,
 ) -> Replay:
     """Patch `pairs`, or up to that many from the cache, and read the attention of the first."""
-    runner = runner_for(model, [cache._manifest], None, token_budget)
+    given = [] if isinstance(pairs, int) else [pair.origin.manifest for pair in pairs if pair.origin]
+    runner = runner_for(model, [cache._manifest, *given], None, token_budget)
     found = attempt(lambda: find_pairs(cache, pairs, seed)) if isinstance(pairs, int) else pairs
     patch = found if isinstance(found, str) else patch_with(team, runner, found, layers, ALPHAS, CONTROLS, seed)
     if not team.leads:

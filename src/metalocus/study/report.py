@@ -16,7 +16,8 @@ from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.cache.store import key_of
 from metalocus.causal.pairs import USUAL_PAIRS, as_pairs
-from metalocus.files import write_atomically
+from metalocus.errors import InputError
+from metalocus.files import checked_path, write_atomically
 from metalocus.study.experiments import Observations, observe
 from metalocus.study.replay import Replay, intervene
 from metalocus.study.verdicts import Claim, judge
@@ -36,13 +37,15 @@ def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = No
         pairs: To patch; by default, `make_pairs(cache)`.
     """
     checked_cache(cache)
+    path = checked_path(path)
+    if model is None and pairs is not None:
+        raise InputError("Patching those pairs needs the model. Pass model= too.")
     if model is None:
         replay = Replay("Patching needs the model. Pass model= to metalocus.report.", [])
     else:
         replay = intervene(
             model, cache, team=Team(), pairs=USUAL_PAIRS if pairs is None else as_pairs(pairs), seed=seed
         )
-    path = Path(path).expanduser()
     Study(cache, observe(cache, seed=seed), replay, {"seed": seed}).write_page(path)
     return path
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import asdict, dataclass, fields
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,15 @@ from metalocus.cache.store import key_of
 from metalocus.capturing.capture import capture_with
 from metalocus.causal.pairs import as_pairs
 from metalocus.causal.patch import checked_layers
-from metalocus.errors import InputError, StoreError, checked_count, checked_fraction
-from metalocus.files import claimed
+from metalocus.errors import InputError, StoreError, checked_count, checked_fraction, warn
+from metalocus.files import claimed, read_versioned_json, writing
 from metalocus.model.load import load_model
 from metalocus.model.runner import Runner
 from metalocus.questions.load import load_questions
 from metalocus.questions.prompt import SLOT, Prompt
 from metalocus.study.experiments import observe
 from metalocus.study.replay import Replay, intervene
+from metalocus.study.report import FORMAT as RESULTS_FORMAT
 from metalocus.study.report import Study
 from metalocus.team import Team
 
@@ -100,6 +102,7 @@ def run_study(options: Options, out: Path) -> Study | None:
             "seed": seed,
             **targets,
         }
+        _set_aside_another_run(out, settings["command"])
         replay.save(out / "replay.parquet", settings, [key_of(question.text) for question in questions])
         study = Study(cache, observe(cache, seed=seed, **targets), replay, settings)
         for method in METHODS:
@@ -110,6 +113,21 @@ def run_study(options: Options, out: Path) -> Study | None:
         study.write_results(out / "results.json")
         study.write_page(out / "report.html")
     return study
+
+
+def _set_aside_another_run(out: Path, command: str) -> None:
+    """Results of another command move to `earlier/`, so that sharing a cache loses none."""
+    if not (out / "results.json").exists():
+        return
+    earlier = read_versioned_json(out / "results.json", RESULTS_FORMAT, lambda results: results["run"]["command"])
+    if earlier != command:
+        folder = out / "earlier" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+        with writing(folder):
+            folder.mkdir(parents=True)
+            for name in ("abstainers", "replay.parquet", "report.html", "results.json"):
+                if (out / name).exists():
+                    (out / name).rename(folder / name)
+        warn(f"{out} held the results of another command. They are now in {folder}.")
 
 
 def open_run(folder: Path) -> tuple[Cache, Replay, dict[str, Any]]:

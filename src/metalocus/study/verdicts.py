@@ -9,7 +9,7 @@ from metalocus.abstain.evaluation import Evaluation
 from metalocus.analysis.entropy import EntropyTest
 from metalocus.analysis.locality import HeadLocality
 from metalocus.analysis.variance import VarianceSweep
-from metalocus.causal.patch_result import FEWEST_PAIRS, PatchSweep, beaten
+from metalocus.causal.patch_result import FEWEST_PAIRS, MATCHED, PatchSweep, beaten
 from metalocus.stats import LEVEL, Effect
 from metalocus.study.experiments import Observations
 
@@ -43,7 +43,7 @@ def judge(seen: Observations, patch: PatchSweep | str) -> list[Claim]:
         ),
         _claim(
             "variance",
-            "There is a locus where Known has the higher variance.",
+            "Variance has a locus, and Known is higher at its peak.",
             "layers 9 and 20–27 (blocks 8 and 19–26), peak r = −0.46",
             _variance,
             seen.variance,
@@ -53,7 +53,7 @@ def judge(seen: Observations, patch: PatchSweep | str) -> list[Claim]:
             "Abstaining on entropy or variance raises accuracy.",
             "accuracy gain 0.056; AUROC 0.804 (entropy), 0.633 (variance)",
             _abstention,
-            seen.abstention["or_gate"],
+            seen.papers_gate,
         ),
         _claim(
             "patching",
@@ -114,4 +114,10 @@ def _patching(result: PatchSweep) -> Judgement:
     if _significant(effect) and effect.value > 0:
         return REVERSED, effect, result.finding
     holds = _significant(effect) and all(beaten(result.tests, result.layer).values())
+    if holds and MATCHED in result.unavailable:
+        return (
+            NOT_TESTABLE,
+            effect,
+            f"No pair has an entropy-matched donor, so a fall may be by construction. {result.finding}",
+        )
     return HOLDS if holds else NOT_DETECTED, effect, result.finding

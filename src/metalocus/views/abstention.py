@@ -46,7 +46,10 @@ def abstention_figure(curves: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) 
         line(figure, rows["coverage"], rows["risk"], name, colour, band=band, row=2, col=2)
         if score in metrics:
             at = metrics[score]["value"]
-            star: dict[str, Any] = {"mode": "markers", "marker": {"symbol": "star", "size": 15, "line": {"width": 1, "color": "white"}}}
+            star: dict[str, Any] = {
+                "mode": "markers",
+                "marker": {"symbol": "star", "size": 15, "line": {"width": 1, "color": "white"}},
+            }
             line(figure, [at["recall"]], [at["precision"]], name, colour, row=2, **star)
             line(figure, [at["coverage"]], [1 - at["accuracy"]], name, colour, row=2, col=2, **star)
             bars[f"{score}<br>answers {at['coverage']:.0%}"] = metrics[score].loc["accuracy"], colour

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from metalocus.sites import RESIDUAL_KINDS
 from metalocus.views.style import (
     AMBER,
     GREEN,
@@ -23,14 +24,13 @@ from metalocus.views.style import (
     rule,
 )
 
-RESIDUAL = ("embedding", "resid_post", "final_norm")
 DEPTH_TITLE = "Block (in: embedding; out: final norm)"
 
 
 def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str]) -> go.Figure:
     """The paper's figure 2: variance by layer with the locus shaded, and the effect size."""
     sites = _placed(sites)
-    residual = sites[sites["kind"].isin(RESIDUAL)]
+    residual = sites[sites["kind"].isin(RESIDUAL_KINDS)]
     first, second = map(literal, names)
     figure = panels(["Variance at the last prompt token", f"Effect size (below 0: {first} is higher)"])
     for side, name, colour in zip(("known", "unknown"), (first, second), GROUPS, strict=True):
@@ -152,7 +152,7 @@ def _placed(sites: pd.DataFrame) -> pd.DataFrame:
 
 
 def _families(sites: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    family = sites["kind"].mask(sites["kind"].isin(RESIDUAL), "residual")
+    family = sites["kind"].mask(sites["kind"].isin(RESIDUAL_KINDS), "residual")
     return [(str(kind), rows.sort_values("x")) for kind, rows in sites.groupby(family, sort=False)]
 
 
