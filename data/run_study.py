@@ -54,7 +54,7 @@ def all_blocks(model, facts, _runs):
 
 
 def second_prompt(model, facts, runs):
-    questions = ml.load_questions("facts", limit=600)
+    questions = ml.load_questions("facts", limit=400)
     caches = {
         "default": facts[facts.frame.question.isin([question.text for question in questions])],
         "second": ml.capture(model, questions, prompt=SECOND_PROMPT, path=runs / "second-prompt"),

@@ -106,6 +106,13 @@ def paired_means(differences: Float[np.ndarray, "pair column"], *, seed: int = 0
     return pd.DataFrame(columns | {"p_adjusted": _tail(flipped.max(axis=1), seen)})
 
 
+def cell_means(frame: pd.DataFrame, cells: list[str], measures: list[str]) -> pd.DataFrame:
+    """Each measure's mean in each cell, with its t interval as `<measure>_low` and `<measure>_high`."""
+    groups = frame.astype(dict.fromkeys(measures, float)).groupby(cells, sort=False)[measures]
+    mean, half = groups.mean(), groups.sem() * stats.t.isf(LEVEL / 2, groups.count() - 1)
+    return mean.join([(mean - half).add_suffix("_low"), (mean + half).add_suffix("_high")]).reset_index()
+
+
 def resamples(n: int, *, seed: int = 0) -> Iterator[Weights]:
     """Bootstrap samples as counts of each question, a block at a time. Statistics of one block are paired."""
     rng = seeded(seed)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import metalocus as ml
-from metalocus.model import runner
+from metalocus.model import decode, runner
 from metalocus.model.paths import Path
 from metalocus.model.tree import TreePass
 from tests.oracle import Oracle
@@ -101,6 +101,13 @@ def test_batches_shrink_when_memory_runs_out(model, oracle, monkeypatch):
     monkeypatch.setattr(TreePass, "__init__", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(ml.MetalocusError, match="not enough memory"):
         ml.capture(model, QUESTIONS)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "bloom"])
+def test_finished_rows_may_ride_along_as_on_an_accelerator(family, folder, monkeypatch):
+    monkeypatch.setitem(decode.DROP_EVERY, "cpu", 4)
+    cache = assert_capture_is_exact(ml.load_model(folder(family)), Oracle(folder(family)), BARE, new_tokens=9)
+    assert set(cache.frame.answer_tokens) - {0, 4, 8, 9}
 
 
 def test_non_finite_values_raise_and_are_never_stored(folder, tmp_path):

@@ -11,7 +11,7 @@ from scipy import stats
 
 from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.errors import InputError
-from metalocus.stats import LEVEL, Effect, paired_means, ratio, seeded
+from metalocus.stats import LEVEL, Effect, cell_means, paired_means, proportion_interval, ratio, seeded
 from metalocus.views.interventions import PATCH, patch_curves_figure, patch_map_figure
 
 CONTROLS = ("noise", "unknown_donor", "matched_unknown_donor", "random_direction", "reverse", "norm_only")
@@ -77,10 +77,7 @@ def summarise(
         parts.append(part.join(pd.DataFrame(described)))
     tests = pd.concat(parts, ignore_index=True)
 
-    cells = frame.groupby(["layer", "condition", "alpha"], sort=False)
-    curves = cells[["entropy", "change", "p_donor", "p_recipient"]].mean()
-    half = stats.t.isf(LEVEL / 2, cells.size() - 1) * cells["change"].sem()
-    curves = curves.assign(low=curves["change"] - half, high=curves["change"] + half).reset_index()
+    curves = cell_means(frame, ["layer", "condition", "alpha"], ["entropy", "change", "p_donor", "p_recipient"])
 
     patch = tests[tests["condition"] == PATCH].set_index("layer")
     gap = _donor_gap(last)
@@ -150,11 +147,14 @@ def _describe(rows: pd.DataFrame, seed: int) -> dict[str, float]:
     slopes = changes.to_numpy() @ (alphas - alphas.mean()) / (alphas.var() * len(alphas) or 1)
     last = rows[rows["alpha"] == rows["alpha"].max()]
     telling = last[last["donor_token_id"] != last["recipient_token_id"]]
-    return {
+    wins = {}
+    for side in ("donor", "recipient"):
+        hits = (telling["top_token_id"] == telling[f"{side}_token_id"]).sum()
+        shares = ratio(hits, len(telling)), *proportion_interval(hits, len(telling))
+        wins |= {f"{side}_wins{end}": float(share) for end, share in zip(("", "_low", "_high"), shares, strict=True)}
+    return wins | {
         "entropy": last["entropy"].mean(),
         "baseline_entropy": last["baseline_entropy"].mean(),
-        "donor_wins": float(ratio((telling["top_token_id"] == telling["donor_token_id"]).sum(), len(telling))),
-        "recipient_wins": float(ratio((telling["top_token_id"] == telling["recipient_token_id"]).sum(), len(telling))),
         "spearman": stats.spearmanr(alphas, curve).statistic if moved else np.nan,
         "monotone_p": _monotone_p(curve, seed) if moved else 1.0,
         "slope": slopes.mean(),

@@ -23,7 +23,7 @@ from metalocus.model.intervene import Bench, Edits
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.sites import checked_index
-from metalocus.stats import LEVEL, Effect, paired_means, seeded
+from metalocus.stats import LEVEL, Effect, cell_means, paired_means, seeded
 from metalocus.views.interventions import steer_figure
 
 STRENGTHS = (-4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0)
@@ -117,10 +117,7 @@ def _checked_direction(direction: Any, width: int) -> Float[Tensor, " d_model"]:
 def _summarise(frame: pd.DataFrame, layer: int, seed: int) -> SteerSweep:
     change = frame["entropy"] - frame["baseline_entropy"]
     frame["change"] = change.mask(change.abs() < ROUNDING, 0.0)
-    cells = frame.groupby(["draw", "strength"])
-    curves = cells[["entropy", "change", "p_gold", "top_changed"]].mean()
-    curves["half_width"] = stats.t.isf(LEVEL / 2, cells.size() - 1) * cells["change"].sem()
-    curves = curves.reset_index()
+    curves = cell_means(frame, ["draw", "strength"], ["entropy", "change", "p_gold", "top_changed"])
 
     changes = frame.pivot(index=["draw", "row"], columns="strength", values="change")
     if 0 not in changes.columns:

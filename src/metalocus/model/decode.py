@@ -10,6 +10,9 @@ from torch import Tensor
 from metalocus.model.readout import Distribution, Pass, distribution
 from metalocus.model.runner import Runner
 
+# Finding the finished rows makes the host wait for an accelerator, so there they ride along for a few steps.
+DROP_EVERY = {"cpu": 1}
+
 
 @dataclass(frozen=True)
 class Answers:
@@ -43,8 +46,7 @@ def decode(
     states = {site: state.clone() for site, state in run.first.states.items()} if keep_states else {}
     going, started, stopped = torch.ones(n, dtype=torch.bool, device=device), ids[:, 0] > 0, ids[:, 0] > 0
     token, logprob, entropy = first.top_ids[rows, 0], first.top_logprob[rows, 0], first.entropy[rows]
-    # Finding the finished rows makes the host wait for an accelerator, so there they ride along for a few steps.
-    drop_every = 1 if device.type == "cpu" else 4
+    drop_every = DROP_EVERY.get(device.type, 4)
 
     for step in range(max_new_tokens):
         live = going[rows]

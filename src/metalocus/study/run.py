@@ -102,7 +102,7 @@ def run_study(options: Options, out: Path) -> Study | None:
             "seed": seed,
             **targets,
         }
-        _set_aside_another_run(out, settings["command"])
+        _set_aside_another_run(out, options.command())
         replay.save(out / "replay.parquet", settings, [key_of(question.text) for question in questions])
         study = Study(cache, observe(cache, seed=seed, **targets), replay, settings)
         for method in METHODS:

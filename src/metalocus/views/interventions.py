@@ -63,7 +63,7 @@ def patch_curves_figure(
             hoverinfo="text",
         )
     patch = curves[curves["condition"] == PATCH]
-    band = patch["low"], patch["high"]
+    band = _band(patch, "change")
     line(figure, patch["alpha"], patch["change"], _label(PATCH), KNOWN, band=band, width=3, mode="lines+markers")
     for test in tests.itertuples():
         name, colour, curve = (
@@ -72,7 +72,7 @@ def patch_curves_figure(
             curves[curves["condition"] == test.condition],
         )
         if test.condition != "noise":
-            line(figure, curve["alpha"], curve["change"], name, colour, band=(curve["low"], curve["high"]), row=2)
+            line(figure, curve["alpha"], curve["change"], name, colour, band=_band(curve, "change"), row=2)
         figure.add_scatter(
             x=[test.change],
             y=[f"{name} ({test.pairs})"],
@@ -87,7 +87,7 @@ def patch_curves_figure(
         )
     figure.add_vline(0, line={"color": GREY, "width": 1}, opacity=1, row=1, col=2)
     for column, name, dash in (("p_donor", "donor's token", "solid"), ("p_recipient", "recipient's token", "dash")):
-        line(figure, patch["alpha"], patch[column], name, INK, dash=dash, row=2, col=2)
+        line(figure, patch["alpha"], patch[column], name, INK, band=_band(patch, column), dash=dash, row=2, col=2)
     for row in (1, 2):
         axes(figure, "α, the donor's share", CHANGE, row=row)
     axes(figure, f"{CHANGE}; pairs in brackets", "", col=2)
@@ -127,12 +127,12 @@ def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame) -> go.Figure:
         ("donor_wins", "donor's token", "solid"),
         ("recipient_wins", "recipient's token", "dash"),
     ):
-        line(figure, patch["layer"], 100 * patch[column], name, INK, dash=dash, col=3)
+        line(figure, patch["layer"], patch[column], name, INK, band=_band(patch, column), dash=dash, col=3)
     rule(figure, 0, col=2)
     axes(figure, "α, the donor's share", "Block")
     axes(figure, "Block", CHANGE, col=2)
-    axes(figure, "Block", "Share of pairs (%)", col=3)
-    return figure.update_yaxes(range=[-2, 102], col=3)
+    axes(figure, "Block", "Share of pairs", col=3)
+    return figure.update_yaxes(range=[-0.02, 1.02], col=3)
 
 
 def steer_figure(curves: pd.DataFrame, layer: int) -> go.Figure:
@@ -145,7 +145,7 @@ def steer_figure(curves: pd.DataFrame, layer: int) -> go.Figure:
         for _, rows in curves[curves["draw"] > 0].groupby("draw"):
             line(figure, rows["strength"], rows[measure], "random directions", GREY, width=1, opacity=0.6, col=col)
         own = curves[curves["draw"] == 0]
-        band = (own["change"] - own["half_width"], own["change"] + own["half_width"]) if col == 1 else None
+        band = _band(own, measure)
         line(
             figure,
             own["strength"],
@@ -161,6 +161,11 @@ def steer_figure(curves: pd.DataFrame, layer: int) -> go.Figure:
         if np.isnan(own[measure].to_numpy(dtype=float)).all():
             figure.add_annotation(text="no gold answers", showarrow=False, row=1, col=col)
     return figure
+
+
+def _band(rows: pd.DataFrame, measure: str) -> tuple[pd.Series, pd.Series]:
+    floor = None if measure == "change" else 0  # the others are probabilities
+    return rows[f"{measure}_low"].clip(lower=floor), rows[f"{measure}_high"]
 
 
 def _label(condition: str) -> str:
