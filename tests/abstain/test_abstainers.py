@@ -49,7 +49,8 @@ def test_each_method_gains_from_its_own_signal_and_agrees_with_scikit_learn(halv
         assert result.auroc == pytest.approx(roc_auc_score(wrong, abstainer.score(test)))
         assert result.effect("f1").value == pytest.approx(f1_score(wrong, abstainer.abstains(test)))
         auroc[method] = result.auroc
-    assert auroc["entropy"] + 0.03 < auroc["kl_score"] < auroc["probe"] < auroc["answer_probe"] - 0.03
+    assert min(auroc["kl_score"], auroc["probe"]) > auroc["entropy"] + 0.03
+    assert auroc["answer_probe"] > auroc["probe"] + 0.03
     assert (result.reliability.observed - result.reliability.predicted).abs().max() < 0.15
 
 

@@ -128,7 +128,9 @@ def test_a_probe_finds_a_planted_direction_only_where_it_is():
     assert found[["layer", "position"]].to_numpy().tolist() == [[3, "answer"]]
     assert found.auroc.item() == pytest.approx(roc_auc_score(KNOWN, cache.resid(3, position="answer")[:, 5]), abs=0.03)
     assert result.frame.shuffled_auroc.between(0.38, 0.62).all()
-    assert result.direction(3, position="answer")[5] == pytest.approx(2, abs=0.3)
+    states, direction = cache.resid(3, position="answer"), result.direction(3, position="answer")
+    assert direction[5] > 0.95 * direction.norm()
+    assert (states[KNOWN].mean(0) - states[~KNOWN].mean(0) - direction) @ direction == pytest.approx(0, abs=1e-4)
     assert "Before the answer, a linear probe does no better than chance" in str(result)
 
 

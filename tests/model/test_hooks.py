@@ -103,7 +103,7 @@ def test_batches_shrink_when_memory_runs_out(model, oracle, monkeypatch):
         ml.capture(model, QUESTIONS)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "bloom"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt_neo"])
 def test_finished_rows_may_ride_along_as_on_an_accelerator(family, folder, monkeypatch):
     monkeypatch.setitem(decode.DROP_EVERY, "cpu", 4)
     cache = assert_capture_is_exact(ml.load_model(folder(family)), Oracle(folder(family)), BARE, new_tokens=9)

@@ -22,7 +22,8 @@ from metalocus.questions.question import Question
 
 Tokens = Int[np.ndarray, " pos"]
 _MARK = "\U000f0000"  # a private-use character that hides a special token's text from the tokenizer
-_DAY = datetime(2024, 7, 26)  # for templates that write the date: a prompt must not change overnight
+# Some templates write today's date. They get a fixed one, since a prompt must not change overnight.
+_TODAY, _DAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)"""), datetime(2024, 7, 26)
 
 
 def to_tokens(model: Any, question: str | Question, prompt: Prompt | None = None) -> Int[Tensor, "1 pos"]:
@@ -121,12 +122,9 @@ class Renderer:
             raise InputError(f"The chat template refused the prompt ({error}). Use Prompt(chat=False).") from error
 
     def _apply_template(self, messages: list[dict[str, str]], *, open_reply: bool = True) -> str:
+        template = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), self.tokenizer.get_chat_template())
         return self.tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            add_generation_prompt=open_reply,
-            enable_thinking=False,
-            strftime_now=_DAY.strftime,
+            messages, chat_template=template, tokenize=False, add_generation_prompt=open_reply, enable_thinking=False
         )
 
     @cached_property
