@@ -52,3 +52,4 @@ def test_pretrained_model_equals_transformers(name, prompt):
     model, oracle = ml.load_model(name), Oracle(name)
     assert_capture_is_exact(model, oracle, prompt, QUESTIONS[:3], new_tokens=3)
     assert_patch_is_exact(model, oracle, prompt, layers=[9])
+    assert len(ml.capture(model, ["Who?"], max_new_tokens=1)._manifest.revision) == 40  # the Hub's commit

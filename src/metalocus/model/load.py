@@ -37,12 +37,16 @@ def load_model(
     _check_is_causal(name, revision)
 
     from transformer_lens.model_bridge import TransformerBridge
+    from transformers.utils import cached_file
 
     where = {"device": place} if device_map is None else {"device_map": device_map}
     try:
         model = TransformerBridge.boot_transformers(name, dtype=precision, revision=revision, **where)
     except Exception as error:  # each weight and tokenizer format has its own exception types
         raise ModelError(f"Could not load {name}: {_first_line(error)}") from error
+    if not folder.is_dir():  # caches record the commit, which newer transformers no longer keep here
+        snapshot = Path(cached_file(name, "config.json", revision=revision)).parent
+        model.original_model.config._commit_hash = snapshot.name
     return model.eval()
 
 
