@@ -18,6 +18,7 @@ from metalocus.sites import resid_post, residual_sites
 from metalocus.stats import Known
 
 METHODS = ("entropy", "kl_score", "or_gate", "probe", "answer_probe")
+Readings = Float[np.ndarray, "question target"]
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Scorer:
             )
         return words
 
-    def _reading(self, cache: Cache, position: str) -> Scores:
+    def _reading(self, cache: Cache, position: str) -> Readings:
         weights = zip(self.probe_sites, self.arrays[f"{position}_weight"], strict=True)
         total = sum(cache.resid(site, position=position).numpy() @ weight for site, weight in weights)
         return total + self.arrays[f"{position}_bias"]
@@ -134,25 +135,30 @@ def _fit_probes(scorer: Scorer, cache: Cache, known: Known, seed: int) -> Scores
 
     One probe is noisier than entropy, and probes of the stream itself mostly repeat each other. A logistic
     regression does the weighing, from out-of-fold readings.
+
+    The probes learn the model's own confidence as well as the label. The regression can then take out the part
+    of the label's probe that only repeats, with noise, what the output signals already say.
     """
-    folds, wrong = folds_of(cache._identities, known, seed), (~known).astype(float)[:, None]
+    folds = folds_of(cache._identities, known, seed)
+    answer_probability = np.exp([logprobs.sum() for logprobs in cache._column("token_logprob")])
+    targets = np.column_stack([~known, answer_probability, np.exp(-cache._column("entropy"))])
     readings = []
     for position in scorer.positions:
         streams = (cache.resid(site, position=position).numpy() for site in scorer.probe_sites)
-        fits = [fit_ridge(after - before, wrong, folds) for before, after in pairwise(streams)]
-        on_blocks = np.stack([fit.weight[:, 0] for fit in fits]) / len(fits)
+        fits = [fit_ridge(after - before, targets, folds) for before, after in pairwise(streams)]
+        on_blocks = np.stack([fit.weight for fit in fits]) / len(fits)
         scorer.arrays[f"{position}_weight"] = -np.diff(on_blocks, axis=0, prepend=0, append=0)  # the same, on sites
         scorer.arrays[f"{position}_bias"] = np.mean([fit.bias for fit in fits], axis=0)
-        readings.append(np.mean([fit.held_out[:, 0] for fit in fits], axis=0))
+        readings.append(np.mean([fit.held_out for fit in fits], axis=0))
     inputs = _stack_inputs(cache, readings)
     mean, scale = inputs.mean(axis=0), _spread(inputs)
-    stack: Any = LogisticRegression(C=0.1, max_iter=1000).fit((inputs - mean) / scale, ~known)
+    stack: Any = LogisticRegression(C=0.3, max_iter=1000).fit((inputs - mean) / scale, ~known)
     scorer.arrays["stack_weight"] = stack.coef_[0] / scale
     scorer.arrays["stack_bias"] = stack.intercept_ - mean @ scorer.arrays["stack_weight"]
     return inputs @ scorer.arrays["stack_weight"] + scorer.arrays["stack_bias"]
 
 
-def _stack_inputs(cache: Cache, readings: list[Scores]) -> Float[np.ndarray, "question input"]:
+def _stack_inputs(cache: Cache, readings: list[Readings]) -> Float[np.ndarray, "question input"]:
     """The probes' readings and the output signals. Saved abstainers depend on these columns and their order."""
     top = np.stack(list(cache._column("top_logprob"))).astype(np.float64)
     entropy = cache._column("entropy")
@@ -173,7 +179,7 @@ def _stack_inputs(cache: Cache, readings: list[Scores]) -> Float[np.ndarray, "qu
             for lp, h, whole in zip(logprobs, entropies, cache._column("token_logprob"), strict=True)
         ]
         columns += list(np.array(per_answer, dtype=np.float64).T)
-    return np.stack(columns, axis=1)
+    return np.column_stack(columns)
 
 
 def _percentiles(signals: np.ndarray, quantiles: np.ndarray) -> Float[np.ndarray, "question 2"]:

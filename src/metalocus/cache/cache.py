@@ -218,7 +218,9 @@ class Cache:
             }
         )
         extra = pd.DataFrame([dict(q.extra) for q in questions], index=frame.index)
-        return frame.join(extra.rename(columns=str), rsuffix="_source")
+        return frame.merge(
+            extra.rename(columns=str), "left", left_index=True, right_index=True, suffixes=("", "_source")
+        )
 
     @cached_property
     def _identities(self) -> np.ndarray:
