@@ -1,0 +1,144 @@
+"""Print the tables of docs/results.md from the aggregates in data/results/.
+
+python data/tables.py
+"""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+
+from metalocus.analysis.result import blocks_in_words
+
+RESULTS = Path(__file__).parent / "results"
+SIZES = ("135M", "360M", "1.7B")
+SETS = {"triviaqa": "TriviaQA", "facts": "built-in"}
+
+
+class Run:
+    def __init__(self, size, questions):
+        results = json.loads((RESULTS / f"{size}-{questions}.json").read_bytes())
+        self.about, self.experiments = results["run"], results["experiments"]
+        self.claims = {claim["id"]: claim for claim in results["claims"]}
+
+    def table(self, experiment, name="frame"):
+        return pd.DataFrame(self.experiments[experiment][name])
+
+    def verdict(self, claim):
+        return f"**{self.claims[claim]['verdict']}**"
+
+    def within(self, experiment, query, name="frame"):
+        return said(*self.table(experiment, name).query(query).iloc[0][["r_within", "r_within_low", "r_within_high"]])
+
+    def gate(self, metric, digits=2):
+        rows = pd.DataFrame(self.experiments["abstention"]["or_gate"]["frame"]).set_index("metric")
+        return said(*rows.loc[metric], digits)
+
+    def patch(self, layer, condition="known_donor"):
+        return self.table("patching", "tests").set_index(["layer", "condition"]).loc[layer, condition]
+
+    def peak(self):
+        block = self.experiments["variance"]["peak"]
+        return f"{block}: " + self.within("variance", f"kind == 'resid_post' and layer == {block}")
+
+    def best_probe(self, kind):
+        rows = self.table("probes").query("position == 'prompt' and kind == @kind")
+        best = rows.loc[rows["auroc"].idxmax()]
+        return f"{best['layer']:.0f}: {said(*best[['auroc', 'auroc_low', 'auroc_high']], 3)}"
+
+    def best_variance(self, kind):
+        rows = self.table("variance").query("kind == @kind")
+        best = rows.loc[rows["r_within"].abs().idxmax()]
+        return f"{best['layer']:.0f}: {said(*best[['r_within', 'r_within_low', 'r_within_high']])}"
+
+
+def said(value, low, high, digits=2):
+    return "none" if pd.isna(value) else f"{value:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]".replace("-", "−")
+
+
+def change(test):
+    return said(*test[["change", "low", "high"]])
+
+
+def means(run):
+    return "{:.2f}, {:.2f}".format(*run.table("entropy").loc[0, ["known_mean", "unknown_mean"]])
+
+
+def slopes(test):
+    return f"{test['spearman']:.2f}; {test['wilcoxon_p']:.2g}".replace("-", "−", test["spearman"] < 0)
+
+
+CLAIMS = [
+    ("Right answers", "64%", lambda run: "{n_known:,} of {n_questions:,}".format(**run.about)),
+    ("**1. Entropy is lower for Known**", "", lambda run: run.verdict("entropy")),
+    ("Mean nats: Known, Unknown", "0.65, 1.93", means),
+    ("Entropy r", "0.61; Mistral 0.51", lambda run: run.within("entropy", "measure == 'entropy'")),
+    ("Varentropy r", "0.60", lambda run: run.within("entropy", "measure == 'varentropy'")),
+    ("**2. Locality does not differ**", "", lambda run: run.verdict("locality")),
+    ("Local heads' r", "p = 0.92", lambda run: run.within("locality", "type == 'local'", "types")),
+    ("Global heads' r", "p = 0.86", lambda run: run.within("locality", "type == 'global'", "types")),
+    ("**3. A locus, with Known higher**", "", lambda run: run.verdict("variance")),
+    ("Locus", "blocks 8, 19–26", lambda run: blocks_in_words(run.experiments["variance"]["locus"])),
+    ("Peak block: r", "26: −0.46", Run.peak),
+    ("**4. Abstaining raises accuracy**", "", lambda run: run.verdict("abstention")),
+    ("Entropy's AUROC", "0.804", lambda run: run.gate("auroc_entropy", 3)),
+    ("Variance's AUROC", "0.633", lambda run: run.gate("auroc_variance", 3)),
+    ("Abstention rate", "0.145", lambda run: run.gate("abstention_rate")),
+    ("Accuracy gain", "0.056", lambda run: run.gate("accuracy_gain")),
+    ("Precision", "0.69", lambda run: run.gate("precision")),
+    ("Recall", "0.28", lambda run: run.gate("recall")),
+    ("**5. Patching lowers entropy beyond controls**", "", lambda run: run.verdict("patching")),
+    ("Change in nats at block 19", "−0.091", lambda run: change(run.patch(19))),
+    ("Spearman ρ; Wilcoxon p", "−1.00; 0.165", lambda run: slopes(run.patch(19))),
+]
+
+
+def show(header, rows):
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(cells) + " |")
+    print()
+
+
+def main():
+    runs = {name: [Run(size, questions) for size in SIZES] for questions, name in SETS.items()}
+    show(
+        ["", "The paper", "Questions", *SIZES],
+        [
+            [label * (name == "TriviaQA"), paper * (name == "TriviaQA"), name, *map(cell, runs[name])]
+            for label, paper, cell in CLAIMS
+            for name in runs
+        ],
+    )
+
+    facts, rows = runs["built-in"], []
+    for layer in (19, 20):
+        for condition in facts[0].table("patching", "tests")["condition"].unique():
+            rows.append([str(layer), f"`{condition}`", *(change(run.patch(layer, condition)) for run in facts)])
+        beyond = (run.patch(layer, "matched_unknown_donor") for run in facts)
+        cells = (f"{said(*test[['beyond', 'beyond_low', 'beyond_high']])}, {test['pairs']} pairs" for test in beyond)
+        rows.append([str(layer), "Known minus matched donor", *cells])
+        wins = (run.patch(layer)[["donor_wins", "donor_wins_low", "donor_wins_high"]] for run in facts)
+        rows.append([str(layer), "Share with the donor's top token", *(said(*share) for share in wins)])
+    show(["Block", "Condition", *SIZES], rows)
+
+    show(
+        ["Best block", "Site", *SIZES],
+        [
+            [label, f"`{kind}`", *(cell(run, kind) for run in runs["TriviaQA"])]
+            for label, cell in {"Probe AUROC": Run.best_probe, "Variance r": Run.best_variance}.items()
+            for kind in ("attn_out", "mlp_out", "resid_post")
+        ],
+    )
+
+    rows = []
+    for size in SIZES:
+        for name, sweep in pd.read_csv(RESULTS / f"{size}-second_prompt.csv").groupby("name"):
+            peak = sweep.loc[sweep["r_within"].abs().idxmax()]
+            locus = blocks_in_words(sweep.loc[sweep["passes"], "layer"].astype(int))
+            effect = f"{peak['layer']:.0f}: {said(*peak[['r_within', 'r_within_low', 'r_within_high']])}"
+            rows.append([size, name, f"{peak['accuracy']:.0%}", f"{peak['entropy_r']:.2f}", locus, effect])
+    show(["Model", "Prompt", "Right", "Entropy r", "Locus", "Peak block: r"], rows)
+
+
+if __name__ == "__main__":
+    main()
