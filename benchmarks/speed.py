@@ -101,12 +101,16 @@ def capturing(model, plain, tokenizer, questions, full):
     }
     calls = {method: lambda a=a: a.answer(model, asked).answer.tolist() for method, a in abstainers.items()}
     calls["plain"] = lambda: plain_generation(model, asked)
-    rounds = [{name: measured(call) for name, call in calls.items()} for _ in range(5 if full else 3)]
-    best = {name: min((runs[name] for runs in rounds), key=lambda run: run.seconds) for name in calls}
+    # A few percent is less than one call's noise, so take the median of many rounds, each in a new order.
+    rng = np.random.default_rng(0)
+    rounds = [{name: measured(calls[name]) for name in rng.permutation(list(calls))} for _ in range(21 if full else 11)]
     for method in abstainers:
-        require(sorted(best[method].value) == sorted(best["plain"].value), f"{method} gives other answers")
-        extra = best[method].seconds / best["plain"].seconds - 1
-        row(f"{method} answers 16 questions ({extra:+.1%})", "our plain generation", best[method], best["plain"], "all")
+        pairs = sorted(((runs[method], runs["plain"]) for runs in rounds), key=lambda p: p[0].seconds / p[1].seconds)
+        scored, bare = pairs[len(pairs) // 2]
+        require(sorted(scored.value) == sorted(bare.value), f"{method} gives other answers")
+        low, extra, high = np.quantile([a.seconds / b.seconds - 1 for a, b in pairs], [0.25, 0.5, 0.75])
+        work = f"{method} answers 16 questions ({extra:+.1%}; quartiles {low:+.0%}, {high:+.0%})"
+        row(work, "our plain generation", scored, bare, "all")
     generated = frame.answer_tokens.sum()
     return {"capture": (flops(model, distinct_tokens(tokens) + generated, len(tokens) + generated), ours.seconds)}
 

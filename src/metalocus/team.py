@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tqdm.auto import tqdm
+
 T = TypeVar("T")
 
 
@@ -33,6 +35,10 @@ class Team:
     @property
     def device(self) -> str | None:
         return None if self.state is None else str(self.state.device)
+
+    def progress(self, **options: Any) -> tqdm:
+        """The leader's bar. Passing `disable=False` would override the user's TQDM_DISABLE."""
+        return tqdm(**options) if self.leads else tqdm(disable=True)
 
     def share(self, work: list[T]) -> list[T]:
         """This process's part of a list that every process holds."""

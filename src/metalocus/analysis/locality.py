@@ -108,11 +108,14 @@ def _finding(groups: Groups, frame: pd.DataFrame, types: pd.DataFrame, top: pd.S
             "No prompt length holds both groups within a category, so locality cannot be told from length. "
             "Add questions of matching lengths."
         )
+
+    def verb(row: pd.Series) -> str:
+        if row["differs"]:
+            return f"are more local for {groups.higher(row['r_within'])} questions"
+        return "differ too little to count" if row["p_adjusted"] <= LEVEL else "show no detectable difference"
+
     by_type = " and ".join(
-        f"{row['type']} heads "
-        + (f"are more local for {groups.higher(row['r_within'])} questions" if row["differs"] else "show no difference")
-        + f" ({check_effect(row, 'p_adjusted')})"
-        for _, row in types[2:].iterrows()
+        f"{row['type']} heads {verb(row)} ({check_effect(row, 'p_adjusted')})" for _, row in types[2:].iterrows()
     )
     count, head = int(frame["differs"].sum()), f"{top['layer']}.{top['head']}"
     single = (

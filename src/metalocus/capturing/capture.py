@@ -5,8 +5,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from metalocus.cache.cache import Cache, grade
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
@@ -97,7 +95,7 @@ def _shards(
     observer: Observer, batches: list[list[str]], prompts: dict[str, Tokens], done: int, team: Team
 ) -> Iterator[Shard]:
     total = done + sum(map(len, batches))
-    with tqdm(total=total, initial=done, desc="Capturing", unit=" questions", disable=not team.leads) as progress:
+    with team.progress(total=total, initial=done, desc="Capturing", unit=" questions") as progress:
         for batch in batches:
             for shard in observer.runner.attempt(batch, lambda texts: observer(texts, prompts)):
                 yield shard

@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from metalocus.cache.cache import NAMES
 from metalocus.causal.options import checked_numbers, runner_for
@@ -82,9 +81,7 @@ def patch_with(
     order = team.share(sorted(range(len(pairs)), key=lambda number: -costs[number]))  # budgets may differ
     batches = runner.batches(order, [costs[number] for number in order])
     parts: list[pd.DataFrame] = []
-    with tqdm(
-        total=sum(map(len, batches)), desc="Patching", unit=" pairs", delay=1, disable=not team.leads
-    ) as progress:
+    with team.progress(total=sum(map(len, batches)), desc="Patching", unit=" pairs", delay=1) as progress:
         for batch in batches:
             parts += runner.attempt(batch, partial(_patch, runner, tokens, casts, blocks, steps, seed))
             progress.update(len(batch))

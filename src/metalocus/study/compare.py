@@ -60,7 +60,7 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
                 sweep.peak,
             )
         )
-        peak = f", with its peak at depth {(sweep.peak + 1) / len(blocks):.2f} (r = {sweep.effect.value:.2f})"
+        peak = f", with its peak at depth {(sweep.peak + 1) / len(blocks):.2f} ({sweep.effect})"
         words.append(
             f"{name} has " + (f"a locus at {blocks_in_words(sweep.locus)}{peak}." if sweep.locus else "no locus.")
         )
