@@ -147,7 +147,7 @@ def _describe(rows: pd.DataFrame, seed: int) -> dict[str, float]:
     slopes = changes.to_numpy() @ (alphas - alphas.mean()) / (alphas.var() * len(alphas) or 1)
     last = rows[rows["alpha"] == rows["alpha"].max()]
     telling = last[last["donor_token_id"] != last["recipient_token_id"]]
-    wins = {}
+    wins: dict[str, float] = {}
     for side in ("donor", "recipient"):
         hits = (telling["top_token_id"] == telling[f"{side}_token_id"]).sum()
         shares = ratio(hits, len(telling)), *proportion_interval(hits, len(telling))
