@@ -53,7 +53,7 @@ class Run:
 
 
 def said(value, low, high, digits=2):
-    return "none" if pd.isna(value) else f"{value:.{digits}f} [{low:.{digits}f}, {high:.{digits}f}]".replace("-", "−")
+    return f"{value:z.{digits}f} [{low:z.{digits}f}, {high:z.{digits}f}]".replace("-", "−")
 
 
 def change(test):
@@ -65,7 +65,7 @@ def means(run):
 
 
 def slopes(test):
-    return f"{test['spearman']:.2f}; {test['wilcoxon_p']:.2g}".replace("-", "−", test["spearman"] < 0)
+    return f"{test['spearman']:.2f}".replace("-", "−") + f"; {test['wilcoxon_p']:.2g}"
 
 
 CLAIMS = [
@@ -115,7 +115,7 @@ def main():
         for condition in facts[0].table("patching", "tests")["condition"].unique():
             rows.append([str(layer), f"`{condition}`", *(change(run.patch(layer, condition)) for run in facts)])
         beyond = (run.patch(layer, "matched_unknown_donor") for run in facts)
-        cells = (f"{said(*test[['beyond', 'beyond_low', 'beyond_high']])}, {test['pairs']} pairs" for test in beyond)
+        cells = (f"{said(*t[['beyond', 'beyond_low', 'beyond_high']])}, {t['pairs']:.0f} pairs" for t in beyond)
         rows.append([str(layer), "Known minus matched donor", *cells])
         wins = (run.patch(layer)[["donor_wins", "donor_wins_low", "donor_wins_high"]] for run in facts)
         rows.append([str(layer), "Share with the donor's top token", *(said(*share) for share in wins)])
