@@ -129,7 +129,9 @@ def test_a_probe_finds_a_planted_direction_only_where_it_is():
     assert found.auroc.item() == pytest.approx(roc_auc_score(KNOWN, cache.resid(3, position="answer")[:, 5]), abs=0.03)
     assert result.frame.shuffled_auroc.between(0.38, 0.62).all()
     states, direction = cache.resid(3, position="answer"), result.direction(3, position="answer")
-    assert direction[5] > 0.95 * direction.norm()
+    raw = Ridge(PENALTY * 16).fit(scale(states.double()), KNOWN).coef_ / states.numpy().std(axis=0)
+    assert (direction / direction.norm()).numpy() == pytest.approx(raw / np.linalg.norm(raw), abs=1e-4)
+    assert direction.argmax() == 5
     assert (states[KNOWN].mean(0) - states[~KNOWN].mean(0) - direction) @ direction == pytest.approx(0, abs=1e-4)
     assert "Before the answer, a linear probe does no better than chance" in str(result)
 

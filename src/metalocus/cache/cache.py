@@ -183,7 +183,7 @@ class Cache:
             counts += f", {known.isna().sum():,} without a label"
         return (
             f"{len(self):,} questions put to {self._manifest.model} ({self._manifest.dtype}): {counts}. "
-            f"{cut:,} answers were cut off at {self._manifest.max_new_tokens} tokens."
+            f"{cut:,} of the answers ran into the limit of {self._manifest.max_new_tokens} tokens."
         )
 
     def __repr__(self) -> str:
