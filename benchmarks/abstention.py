@@ -28,8 +28,12 @@ def main():
     print_aurocs(scores, cache)
     if args.transfer:
         other = ml.Cache.open(args.transfer)
-        print("\nFitted on the first cache, scored on:", other, "\n")
-        print_aurocs({method: ml.fit_abstainer(cache, method).score(other) for method in METHODS}, other)
+        print("\nScored on:", other, "\n")
+        moved = {"entropy": other.frame.entropy}
+        for method in ("probe", "answer_probe"):
+            moved[f"{method}, fitted on the first cache"] = ml.fit_abstainer(cache, method).score(other)
+            moved[f"{method}, fitted out of fold on this one"] = out_of_fold(other, method)
+        print_aurocs(moved, other)
     if args.risk:
         print("\n| Method | Risk asked | Certified | Coverage | Wrong among answered |\n|---|---|---|---|---|")
     known = cache.frame.known.to_numpy(bool)
