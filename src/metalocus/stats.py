@@ -71,11 +71,14 @@ def within_strata(values: Values, known: Known, strata: Strata, *, adjust: bool 
     n1 = np.array([known[rows].sum() for rows in groups], dtype=float)
     sizes = np.array([len(rows) for rows in groups])
     n2, starts = sizes - n1, np.cumsum(sizes) - sizes
-    unknown = ~known[np.concatenate(groups)]
+    order, first, size = np.concatenate(groups), np.repeat(starts, sizes), np.repeat(sizes, sizes)
+    unknown = ~known[order]
     scores = np.empty((values.shape[1], len(unknown)), dtype=np.float32)
     total, variance = np.empty((2, values.shape[1]))
     for j, column in enumerate(_settled(values)):
-        score = np.concatenate([stats.rankdata(column[rows]) / (len(rows) + 1) - 0.5 for rows in groups])
+        # One ranking by stratum, then value: there can be hundreds of strata for each of hundreds of columns.
+        ranks = stats.rankdata(first * len(order) + stats.rankdata(column[order])) - first
+        score = ranks / (size + 1) - 0.5
         scores[j], total[j] = score, score[unknown].sum()
         variance[j] = np.add.reduceat(score**2, starts) @ (n1 * n2 / (sizes * (sizes - 1.0)))
     varies = variance > 0
@@ -86,8 +89,8 @@ def within_strata(values: Values, known: Known, strata: Strata, *, adjust: bool 
         rng, largest = seeded(seed), []
         for count in _chunks(PERMUTATIONS, len(unknown)):
             labels = np.tile(unknown.astype(np.float32), (count, 1))
-            for start, size in zip(starts, sizes, strict=True):
-                rng.permuted(labels[:, start : start + size], axis=1, out=labels[:, start : start + size])
+            for stratum in np.split(labels, starts[1:], axis=1):
+                rng.permuted(stratum, axis=1, out=stratum)
             largest.append((np.abs(labels @ scores.T) / spread).max(axis=1))
         columns.append(_tail(np.concatenate(largest), z))
     return pd.DataFrame(dict(zip(names, columns, strict=True)))
