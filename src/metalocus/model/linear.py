@@ -4,6 +4,7 @@ PyTorch sends `nn.Linear` to MKL, which is up to three times slower than oneDNN 
 decoding, above all on AMD processors. Both are exact float32.
 """
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -12,6 +13,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from metalocus.model.lens import Lens, forwards_replaced
+
+# oneDNN and PyTorch each keep up to 1,024 compiled products, one for each shape. Every batch brings new shapes, so
+# the default lets memory grow by hundreds of MB over a run. Both read their setting at their first product.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 
 def fast_linear(lens: Lens) -> AbstractContextManager[None]:
