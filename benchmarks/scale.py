@@ -35,7 +35,7 @@ def main():
     if args.only != "analyses":
         model = ml.load_model(args.model)
         ml.patch_sweep(model, [("Who?", "Why?")])  # imports and first-call set-up
-        for n in (128, 1280):
+        for n in (128, 1280, 3840):
             with tempfile.TemporaryDirectory() as folder:
                 row(
                     f"capture {n:,} questions to disk",
@@ -45,8 +45,8 @@ def main():
                     path=folder,
                 )
         facts = [question.text for question in ml.load_questions("facts", limit=800)]
-        for n, layers in [(40, [20]), (400, [20]), (40, list(range(20, 30)))]:
-            pairs = list(zip(facts[:n], facts[-n:], strict=True))
+        for n, layers in [(40, [20]), (400, [20]), (4000, [20]), (400, list(range(20, 30)))]:
+            pairs = [(facts[i % 400], facts[400 + (i + i // 400) % 400]) for i in range(n)]  # no pair repeats
             row(f"patch {n} pairs at {len(layers)} block(s)", ml.patch_sweep, model, pairs, layers=layers, controls=())
 
 
