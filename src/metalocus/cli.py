@@ -87,7 +87,7 @@ def compare(
     from metalocus.study.run import open_run
     from metalocus.views.display import page_html
 
-    names = [folder.resolve().name for folder in folders]
+    names = [path.parent.name if path.name == "cache" else path.name for path in map(Path.resolve, folders)]
     names = names if len(set(names)) == len(names) else list(map(str, folders))
     comparison = compare({name: open_run(folder)[0] for name, folder in zip(names, folders, strict=True)})
     write_atomically(out, page_html(", ".join(names), comparison._repr_html_()).encode())

@@ -69,8 +69,8 @@ def test_run_report_ask_and_compare(cli, flags, tmp_path, monkeypatch):
     assert "40 questions put to" in page
     assert results(two)["claims"][4]["reason"][:60] in page
 
-    printed, _ = cli("compare", one, two, "--out", tmp_path / "both.html")
-    assert "On 40 questions shared with one, two gains 0 and loses 0" in printed
+    printed, _ = cli("compare", one / "cache", two, "--out", tmp_path / "both.html")
+    assert "Of 40 questions shared with one, two turns 0 from Unknown to Known and 0 the other way" in printed
     assert (tmp_path / "both.html").exists()
 
 

@@ -78,7 +78,10 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
             words.append(f"{name} shares no labelled question with {first}.")
             continue
         gains, losses = changed["known"].sum(), changed["known_reference"].sum()
-        sentence = f"On {len(both):,} questions shared with {first}, {name} gains {gains:,} and loses {losses:,}"
+        sentence = (
+            f"Of {len(both):,} questions shared with {first}, {name} turns {gains:,} from Unknown to Known "
+            f"and {losses:,} the other way"
+        )
         if min(both["known"].nunique(), both["known_reference"].nunique()) == 2:
             rows = _paired(name, reference[both["row_reference"].to_numpy()], cache[both["row"].to_numpy()], seed)
             paired += rows
