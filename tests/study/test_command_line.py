@@ -70,7 +70,7 @@ def test_run_report_ask_and_compare(cli, flags, tmp_path, monkeypatch):
     assert results(two)["claims"][4]["reason"][:60] in page
 
     printed, _ = cli("compare", one / "cache", two, "--out", tmp_path / "both.html")
-    assert "Of 40 questions shared with one, two turns 0 from Unknown to Known and 0 the other way" in printed
+    assert "Of 40 questions shared with one, two turns 0 from unknown to known and 0 the other way" in printed
     assert (tmp_path / "both.html").exists()
 
 

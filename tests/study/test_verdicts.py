@@ -58,3 +58,11 @@ def test_compare_gives_paired_differences_and_flips():
     assert result.paired.query("name == 'second' and reference_layer == 3").eval("layer == 7 and low > 0").item()
     assert (result.paired.query("name == 'same'")[["difference", "low", "high"]] == 0).all(axis=None)
     assert result.frame.groupby("name").depth.max().tolist() == [1, 1, 1]
+
+
+def test_compare_counts_flips_in_the_groups_own_names():
+    before = world(1).relabel(KNOWN, names=("real", "invented"))
+    more = KNOWN.copy()
+    more[np.flatnonzero(~KNOWN)[:3]] = True
+    result = ml.compare({"before": before, "after": before.relabel(more, names=("real", "invented"))})
+    assert "after turns 3 from invented to real and 0 the other way" in result.finding

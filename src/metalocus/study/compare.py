@@ -78,8 +78,9 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
             words.append(f"{name} shares no labelled question with {first}.")
             continue
         gains, losses = changed["known"].sum(), changed["known_reference"].sum()
+        known, unknown = cache._names
         sentence = (
-            f"Of {len(both):,} questions shared with {first}, {name} turns {gains:,} from Unknown to Known "
+            f"Of {len(both):,} questions shared with {first}, {name} turns {gains:,} from {unknown} to {known} "
             f"and {losses:,} the other way"
         )
         if min(both["known"].nunique(), both["known_reference"].nunique()) == 2:
