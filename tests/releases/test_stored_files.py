@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import metalocus as ml
 from metalocus.abstain.scores import METHODS
 from metalocus.study.run import reopen_study
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("run", sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name)
@@ -25,6 +26,18 @@ def test_a_stored_run_opens_whole(run):
         abstainer = ml.Abstainer.load(run / "abstainers" / f"{method}.safetensors")
         assert abstainer.score(cache).tolist() == pytest.approx(expected["scores"][method], abs=1e-4)
     assert reopen_study(run).claims[4].effect.value == pytest.approx(results["claims"][4]["effect"]["value"])
+
+
+def test_a_format_1_cache_extends_and_its_abstainers_answer(model, tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "run")
+    expected, before = json.loads((run / "expected.json").read_text()), ml.Cache.open(run / "cache")
+    added = ml.capture(model, ["Who is new?"], prompt=before.prompt, max_new_tokens=2, path=run / "cache")
+    after = ml.Cache.open(run / "cache")
+    assert after.frame.answer.tolist() == [*expected["answers"], added.frame.answer[0]]
+    assert after.frame.known[:-1].tolist() == before.frame.known.tolist()
+    for method in METHODS:
+        answered = ml.Abstainer.load(run / "abstainers" / f"{method}.safetensors").answer(model, before.questions)
+        assert answered.score.tolist() == pytest.approx(expected["scores"][method], abs=1e-3)
 
 
 def test_the_readmes_example_runs(capsys):
