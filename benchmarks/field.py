@@ -25,7 +25,7 @@ from transformers import pipeline
 
 import metalocus as ml
 from benchmarks.abstention import folds, out_of_fold, print_aurocs
-from metalocus.model.runner import Runner
+from metalocus.engine.session import Session
 from metalocus.questions.grading import normalize
 
 JUDGE = ml.Prompt(
@@ -53,7 +53,7 @@ def main():
     torch.manual_seed(0)
     whole = ml.Cache.open(args.cache)
     rows = np.sort(np.random.default_rng(0).permutation(len(whole))[: args.limit])
-    frame, model = whole[rows].frame, ml.load_model(whole._manifest.model)
+    frame, model = whole[rows].frame, ml.load_model(whole.manifest.model)
     print(whole[rows], "\n")
 
     scores = {method: out_of_fold(whole, method)[rows] for method in ("entropy", "probe", "answer_probe")}
@@ -102,26 +102,26 @@ def polygraph(name):
     return importlib.import_module(f"lm_polygraph.estimators.{name}")
 
 
-def each_pass(runner, texts, room, read):
+def each_pass(session, texts, room, read):
     """`read(run, rows)` gives a value for each of a pass's rows. Returns them in the order of `texts`."""
-    tokens, values = runner.text.encode(texts), {}
+    tokens, values = session.text.encode(texts), {}
 
     def work(batch):
-        for members, run in runner.start([tokens[i] for i in batch], [], room=room):
+        for members, run in session.start([tokens[i] for i in batch], [], room=room):
             values.update(zip([batch[m] for m in members], read(run, len(members)), strict=True))
 
     order = sorted(range(len(texts)), key=lambda i: (len(tokens[i]), texts[i]))
-    for batch in runner.batches(order, [runner.cost(tokens[i], [], room) for i in order]):
-        list(runner.attempt(batch, work))
+    for batch in session.batches(order, [session.cost(tokens[i], [], room) for i in order]):
+        list(session.attempt(batch, work))
     return [values[i] for i in range(len(texts))]
 
 
 def p_false(model, proposals):
     """After Kadavath and others, 2022: the log-odds of "False" against "True"."""
-    runner = Runner(model, JUDGE)
-    (true,), (false,) = (runner.text.first_tokens([word]) for word in ("True", "False"))
+    session = Session(model, JUDGE)
+    (true,), (false,) = (session.text.first_tokens([word]) for word in ("True", "False"))
     return each_pass(
-        runner, proposals, 0, lambda run, _: (run.first.logits[:, false] - run.first.logits[:, true]).tolist()
+        session, proposals, 0, lambda run, _: (run.first.logits[:, false] - run.first.logits[:, true]).tolist()
     )
 
 
@@ -134,8 +134,8 @@ def stated_doubt(model, proposals):
 
 def sample(model, prompt, questions, count, limit=16):
     """`count` answers to each question at temperature 1, with their log-probabilities."""
-    runner = Runner(model, prompt, token_budget=16384)  # a question's samples share its tokens
-    stops = torch.tensor(runner.text.stop_ids)
+    session = Session(model, prompt, token_budget=16384)  # a question's samples share its tokens
+    stops = torch.tensor(session.text.stop_ids)
 
     def draw(run, n):
         rows, logits, tokens, total = torch.arange(n), run.first.logits, [[] for _ in range(n)], torch.zeros(n)
@@ -149,9 +149,9 @@ def sample(model, prompt, questions, count, limit=16):
             if not (rows := rows[going]).numel():
                 break
             logits = run.advance(rows.to(logits.device), token[going].to(logits.device)).logits
-        return list(zip(map(runner.text.answer, tokens), total.tolist(), strict=True))
+        return list(zip(map(session.text.answer, tokens), total.tolist(), strict=True))
 
-    drawn = np.array(each_pass(runner, np.repeat(questions, count).tolist(), limit, draw), dtype=object).reshape(
+    drawn = np.array(each_pass(session, np.repeat(questions, count).tolist(), limit, draw), dtype=object).reshape(
         -1, count, 2
     )
     return drawn[..., 0].tolist(), drawn[..., 1].tolist()

@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import metalocus as ml
 from benchmarks import peers
 from benchmarks.measure import measured
+from metalocus.backends.backend import Backend
+from metalocus.backends.linear import fast_linear
 from metalocus.capturing.observe import Observer
-from metalocus.model.lens import Lens
-from metalocus.model.linear import fast_linear
-from metalocus.model.runner import Runner
+from metalocus.engine.session import Session
 
 PROMPT, ALPHAS, NEW_TOKENS = ml.Prompt(), np.linspace(0, 1, 11).tolist(), 16
 
@@ -32,12 +32,12 @@ def main():
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     model = ml.load_model(args.model, dtype=args.dtype)
-    lens, tokenizer = Lens(model), AutoTokenizer.from_pretrained(args.model, padding_side="left")
-    plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=lens.dtype).to(lens.device).eval()
+    backend, tokenizer = Backend(model), AutoTokenizer.from_pretrained(args.model, padding_side="left")
+    plain = AutoModelForCausalLM.from_pretrained(args.model, dtype=backend.dtype).to(backend.device).eval()
     ml.patch_sweep(model, [("Who?", "Why?")], controls=(), prompt=PROMPT)  # imports and first-call set-up, for all
-    plain(torch.ones(2, 9, dtype=torch.long, device=lens.device))
-    rate = matmul_rate(lens)
-    print(f"{args.model}, {lens.dtype}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n")
+    plain(torch.ones(2, 9, dtype=torch.long, device=backend.device))
+    rate = matmul_rate(backend)
+    print(f"{args.model}, {backend.dtype}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n")
     print("| Work | Peer | Ours | Peer's | Ratio | Peak memory | Agreement |\n|---|---|---|---|---|---|---|")
     questions = ml.load_questions(args.questions, limit=128)
     shares = patching(model, plain, tokenizer, args.full) | capturing(model, plain, tokenizer, questions, args.full)
@@ -117,11 +117,11 @@ def capturing(model, plain, tokenizer, questions, full):
 
 def plain_generation(model, texts):
     """Our own decoding, keeping no activation and computing no score."""
-    runner = Runner(model, PROMPT)
-    observer = Observer(runner, [], NEW_TOKENS, attention=False, answer_states=False)
-    prompts = dict(zip(texts, runner.text.encode(texts), strict=True))
+    session = Session(model, PROMPT)
+    observer = Observer(session, [], NEW_TOKENS, attention=False, answer_states=False)
+    prompts = dict(zip(texts, session.text.encode(texts), strict=True))
     shards = [
-        s for batch in observer.plan(prompts) for s in runner.attempt(batch, lambda part: observer(part, prompts))
+        s for batch in observer.plan(prompts) for s in session.attempt(batch, lambda part: observer(part, prompts))
     ]
     return [answer for shard in shards for answer in shard.table["answer"].to_pylist()]
 
@@ -135,12 +135,12 @@ def flops(model, whole_depths, unembeddings):
     return 2 * (whole_depths * blocks + unembeddings * model.cfg.d_model * model.cfg.d_vocab)
 
 
-def matmul_rate(lens):
+def matmul_rate(backend):
     """The best rate of the model's own MLP products, on 512 tokens, through the kernel that we use."""
-    linears = [m for block in lens.model.blocks for m in block.mlp.modules() if type(m) is torch.nn.Linear]
-    inputs = [torch.randn(512, m.in_features, dtype=lens.dtype, device=lens.device) for m in linears]
+    linears = [m for block in backend.model.blocks for m in block.mlp.modules() if type(m) is torch.nn.Linear]
+    inputs = [torch.randn(512, m.in_features, dtype=backend.dtype, device=backend.device) for m in linears]
     times = []
-    with fast_linear(lens):
+    with fast_linear(backend):
         for _ in range(3):
             start = time.perf_counter()
             sum(linear(x)[0, 0] for linear, x in zip(linears, inputs, strict=True)).item()
@@ -149,7 +149,7 @@ def matmul_rate(lens):
 
 
 def tolerance(model):
-    return 1e-3 if Lens(model).dtype == torch.float32 else 0.3
+    return 1e-3 if Backend(model).dtype == torch.float32 else 0.3
 
 
 def require(condition, problem):

@@ -56,7 +56,7 @@ def main():
 
 def gallery(run):
     cache, replay, _ = open_run(run)
-    model, locality, pairs = ml.load_model(cache._manifest.model), ml.head_locality(cache), ml.make_pairs(cache)
+    model, locality, pairs = ml.load_model(cache.manifest.model), ml.head_locality(cache), ml.make_pairs(cache)
     calibration, test = cache.split(0.5)
     evaluation = ml.fit_abstainer(calibration, "answer_probe", coverage=0.4).evaluate(test)
     fit, held_out = cache.split(0.8)

@@ -14,15 +14,15 @@ if TYPE_CHECKING:
     from metalocus.analysis.locality import head_locality
     from metalocus.analysis.probes import probe_sweep
     from metalocus.analysis.variance import variance_sweep
+    from metalocus.backends.load import load_model
     from metalocus.cache.cache import Cache
     from metalocus.capturing.attention import show_attention
     from metalocus.capturing.capture import capture
     from metalocus.causal.pairs import make_pairs
     from metalocus.causal.patch import patch_sweep
     from metalocus.causal.steer import steer_sweep
+    from metalocus.engine.session import to_tokens
     from metalocus.errors import MetalocusError, MetalocusWarning
-    from metalocus.model.load import load_model
-    from metalocus.model.text import to_tokens
     from metalocus.questions.load import load_questions
     from metalocus.questions.prompt import Prompt
     from metalocus.questions.question import Question
@@ -68,8 +68,8 @@ _HOMES = {
     "steer_sweep": "causal.steer",
     "MetalocusError": "errors",
     "MetalocusWarning": "errors",
-    "load_model": "model.load",
-    "to_tokens": "model.text",
+    "load_model": "backends.load",
+    "to_tokens": "engine.session",
     "load_questions": "questions.load",
     "Prompt": "questions.prompt",
     "Question": "questions.question",

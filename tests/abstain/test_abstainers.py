@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 import metalocus as ml
 from metalocus.abstain import thresholds
 from metalocus.abstain.scores import METHODS
-from metalocus.model.tree import TreePass
+from metalocus.engine.tree import TreePass
 from tests import synthetic
 
 PROMPT = ml.Prompt("Question: {question}")

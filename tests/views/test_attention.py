@@ -10,7 +10,7 @@ QUESTIONS = ["What is the capital of Peru?", "Who composed the opera?"]
 
 def test_patterns_equal_transformers_and_folding_keeps_every_rows_mass(model, oracle):
     view = ml.show_attention(model, QUESTIONS, heads=[(2, 3), (0, 1)])
-    for side, folded, question in zip((view, view.versus), view._folded(), QUESTIONS, strict=True):
+    for side, folded, question in zip((view, view.versus), view.folded(), QUESTIONS, strict=True):
         tokens = ml.to_tokens(model, question)
         torch.testing.assert_close(side.patterns, oracle.run(tokens).patterns[[2, 0], [3, 1]], atol=1e-4, rtol=0)
         assert "".join(side.tokens) == model.tokenizer.decode(tokens[0])

@@ -21,10 +21,11 @@ from metalocus.cache.cache import Cache
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
 from metalocus.cache.store import Manifest, key_of
-from metalocus.capturing.observe import Observer, manifest_of
+from metalocus.capturing.manifest import manifest_of
+from metalocus.capturing.observe import Observer
+from metalocus.engine.session import Session
 from metalocus.errors import InputError
 from metalocus.files import check_format, checked_path, reading, write_atomically
-from metalocus.model.runner import Runner
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
@@ -42,7 +43,7 @@ class Abstainer:
     certified: bool
     """Whether it was fitted with `risk=`, and that risk could be certified."""
     _rule: str
-    _manifest: Manifest
+    manifest: Manifest
     _seen: frozenset[str]
 
     @property
@@ -51,11 +52,11 @@ class Abstainer:
 
     @property
     def prompt(self) -> Prompt:
-        return self._manifest.prompt
+        return self.manifest.prompt
 
     def score(self, cache: Cache) -> Scores:
         """Higher means more likely wrong."""
-        self._check(checked_cache(cache)._manifest)
+        self._check(checked_cache(cache).manifest)
         return self._scorer(cache) if len(cache) else np.empty(0)
 
     def abstains(self, cache: Cache) -> Bool[np.ndarray, " question"]:
@@ -69,9 +70,9 @@ class Abstainer:
 
     def evaluate(self, cache: Cache, *, seed: int = 0) -> Evaluation:
         """The paper's Table 3 and its curves, on labelled questions that the fit did not see."""
-        view, _ = checked_cache(cache)._labelled(least=1)
+        view, _ = checked_cache(cache).labelled(least=1)
         scores = self.score(view)
-        if seen := len(self._seen.intersection(view._identities)):
+        if seen := len(self._seen.intersection(view.identities)):
             raise InputError(
                 f"{seen:,} of these questions were used to fit this abstainer, which would flatter it. "
                 "Fit on one part of cache.split(), and evaluate on the other."
@@ -86,10 +87,10 @@ class Abstainer:
         The probes add `probability`. Unless the method reads the answer, an abstained question is never decoded.
         """
         texts = [question.text for question in as_questions(questions)]
-        runner, limit = Runner(model, self.prompt, token_budget), self._manifest.max_new_tokens
-        live = manifest_of(runner, self._scorer.sites, limit, quick=True)
+        session, limit = Session(model, self.prompt, token_budget), self.manifest.max_new_tokens
+        live = manifest_of(session, self._scorer.sites, limit, quick=True)
         self._check(live)
-        prompts = dict(zip(texts, runner.text.encode(texts, room=limit), strict=True))
+        prompts = dict(zip(texts, session.text.encode(texts, room=limit), strict=True))
         asked = {key_of(text): Question(text) for text in prompts}
         scores: dict[str, float] = {}
 
@@ -102,7 +103,7 @@ class Abstainer:
 
         reads_answer = "answer" in self._scorer.positions
         observer = Observer(
-            runner,
+            session,
             live.sites,
             limit,
             attention=False,
@@ -111,7 +112,7 @@ class Abstainer:
         )
         answers: dict[str, str] = {}
         for batch in observer.plan(prompts):
-            for shard in runner.attempt(batch, partial(observer, prompts=prompts)):
+            for shard in session.attempt(batch, partial(observer, prompts=prompts)):
                 answers.update(zip(shard.table["key"].to_pylist(), shard.table["answer"].to_pylist(), strict=True))
                 if reads_answer:
                     worth_answering(shard)
@@ -132,7 +133,7 @@ class Abstainer:
             "scorer": asdict(replace(self._scorer, arrays={})),
             "certified": self.certified,
             "rule": self._rule,
-            "manifest": asdict(self._manifest),
+            "manifest": asdict(self.manifest),
             "seen": sorted(self._seen),
             "checksum": _checksum(arrays),
         }
@@ -159,7 +160,7 @@ class Abstainer:
             return cls(scorer, threshold, about["certified"], about["rule"], manifest, frozenset(about["seen"]))
 
     def __str__(self) -> str:
-        fitted = f"The {self.method} abstainer for {self._manifest.model}, fitted on {len(self._seen):,} questions."
+        fitted = f"The {self.method} abstainer for {self.manifest.model}, fitted on {len(self._seen):,} questions."
         return f"{fitted} {self._scorer.describe()} {self._rule}"
 
     def __repr__(self) -> str:
@@ -167,7 +168,7 @@ class Abstainer:
 
     def _check(self, other: Manifest) -> None:
         decoding = [] if "answer" in self._scorer.positions else ["max_new_tokens", "stop tokens"]
-        if difference := self._manifest.difference(other, ignore=["hooks", *decoding]):
+        if difference := self.manifest.difference(other, ignore=["hooks", *decoding]):
             raise InputError(f"This abstainer was fitted with other settings: {difference}. Fit one for these.")
 
 

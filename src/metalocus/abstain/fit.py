@@ -40,7 +40,7 @@ def fit_abstainer(
     coverage = None if coverage is None else checked_fraction(coverage, "coverage", closed=True)
     risk = None if risk is None else checked_fraction(risk, "risk")
     weight = None if weight is None else checked_fraction(weight, "weight", closed=True)
-    view, _ = checked_cache(cache)._labelled(least=3)
+    view, _ = checked_cache(cache).labelled(least=3)
     by_f1 = coverage is None and risk is None
     fitting, testing = (view, None) if risk is None else view.split(0.5, seed=seed)
     try:
@@ -52,8 +52,8 @@ def fit_abstainer(
 
     certified = False
     if risk is not None and testing is not None:
-        testing = testing[np.unique(testing._identities, return_index=True)[1]]  # a repeat is no new evidence
-        threshold = thresholds.for_risk(scores, scorer(testing), testing._labelled(least=0)[1], risk, confidence)
+        testing = testing[np.unique(testing.identities, return_index=True)[1]]  # a repeat is no new evidence
+        threshold = thresholds.for_risk(scores, scorer(testing), testing.labelled(least=0)[1], risk, confidence)
         certified = threshold > -np.inf
         if certified:
             rule = f"With {confidence:.0%} confidence, at most {risk:.0%} of its answers are wrong."
@@ -69,4 +69,4 @@ def fit_abstainer(
     else:
         threshold = 0.0 if method == "or_gate" else thresholds.for_f1(scores, known)
         rule = "Its threshold has the best F1 for catching wrong answers."
-    return Abstainer(scorer, float(threshold), bool(certified), rule, cache._manifest, frozenset(view._identities))
+    return Abstainer(scorer, float(threshold), bool(certified), rule, cache.manifest, frozenset(view.identities))

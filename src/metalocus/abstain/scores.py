@@ -52,7 +52,7 @@ class Scorer:
     def __call__(self, cache: Cache) -> Scores:
         arrays = self.arrays
         if self.method == "entropy":
-            return cache._column("entropy")
+            return cache.column("entropy")
         if self.positions:
             readings = [self._reading(cache, position) for position in self.positions]
             return _stack_inputs(cache, readings) @ arrays["stack_weight"] + arrays["stack_bias"]
@@ -64,8 +64,8 @@ class Scorer:
     def signals(self, cache: Cache) -> Float[np.ndarray, "question 2"]:
         """Entropy, and the mean variance over `blocks` signed so that higher points to Unknown."""
         columns = [cache.hooks.index(resid_post(block)) for block in self.blocks]
-        variance = cache._tensor("summary/variance").numpy()[:, columns].astype(np.float64)
-        return np.stack([cache._column("entropy"), -(variance * self.signs).mean(axis=1)], axis=1)
+        variance = cache.tensor("summary/variance").numpy()[:, columns].astype(np.float64)
+        return np.stack([cache.column("entropy"), -(variance * self.signs).mean(axis=1)], axis=1)
 
     def describe(self) -> str:
         if self.method == "entropy":
@@ -101,7 +101,7 @@ def fit_scorer(
     cache: Cache, method: str, *, tune_gate: bool, weight: float | None, fixed_sign: bool, seed: int
 ) -> tuple[Scorer, Scores, Known]:
     """The scorer, with the labelled questions' scores (out of fold, for a probe) and labels."""
-    view, known = cache._labelled(least=FOLDS if method.endswith("probe") else 3)
+    view, known = cache.labelled(least=FOLDS if method.endswith("probe") else 3)
     sweep = variance_sweep(view, seed=seed)
     blocks = sweep.locus or [sweep.peak]
     effects = sweep.frame.set_index("hook").loc[[resid_post(block) for block in blocks]]
@@ -126,7 +126,7 @@ def fit_scorer(
 
 def _probe_sites(cache: Cache) -> list[str]:
     """The residual stream around each of the later three fifths of the blocks."""
-    n_layers = cache._manifest.n_layers
+    n_layers = cache.manifest.n_layers
     return residual_sites(n_layers)[2 * n_layers // 5 : -1]
 
 
@@ -139,9 +139,9 @@ def _fit_probes(scorer: Scorer, cache: Cache, known: Known, seed: int) -> Scores
     The probes learn the model's own confidence as well as the label. The regression can then take out the part
     of the label's probe that only repeats, with noise, what the output signals already say.
     """
-    folds = folds_of(cache._identities, known, seed)
-    answer_probability = np.exp([logprobs.sum() for logprobs in cache._column("token_logprob")])
-    targets = np.column_stack([~known, answer_probability, np.exp(-cache._column("entropy"))])
+    folds = folds_of(cache.identities, known, seed)
+    answer_probability = np.exp([logprobs.sum() for logprobs in cache.column("token_logprob")])
+    targets = np.column_stack([~known, answer_probability, np.exp(-cache.column("entropy"))])
     readings = []
     for position in scorer.positions:
         streams = (cache.resid(site, position=position).numpy() for site in scorer.probe_sites)
@@ -160,23 +160,21 @@ def _fit_probes(scorer: Scorer, cache: Cache, known: Known, seed: int) -> Scores
 
 def _stack_inputs(cache: Cache, readings: list[Readings]) -> Float[np.ndarray, "question input"]:
     """The probes' readings and the output signals. Saved abstainers depend on these columns and their order."""
-    top = np.stack(list(cache._column("top_logprob"))).astype(np.float64)
-    entropy = cache._column("entropy")
+    top = np.stack(list(cache.column("top_logprob"))).astype(np.float64)
+    entropy = cache.column("entropy")
     columns = [
         *readings,
         entropy,
         np.sqrt(entropy.clip(0) + 0.01),
-        cache._column("varentropy"),
+        cache.column("varentropy"),
         top[:, 0],
         np.exp(top).sum(axis=1),
     ]
     if len(readings) > 1:
-        logprobs, entropies = (
-            cache._rows.answer_scores(name, cache._index) for name in ("token_logprob", "token_entropy")
-        )
+        logprobs, entropies = (cache.answer_scores(name) for name in ("token_logprob", "token_entropy"))
         per_answer = [
             (lp.mean(), np.exp(lp.sum()), lp.min(), h.mean(), h.max(), np.log(len(lp)), whole[-1])
-            for lp, h, whole in zip(logprobs, entropies, cache._column("token_logprob"), strict=True)
+            for lp, h, whole in zip(logprobs, entropies, cache.column("token_logprob"), strict=True)
         ]
         columns += list(np.array(per_answer, dtype=np.float64).T)
     return np.column_stack(columns)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import CONFOUNDED, Groups, check_effect
+from metalocus.analysis.groups import CONFOUNDED, Groups, within_effect
 from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import warn
@@ -46,7 +46,7 @@ def entropy_test(cache: Cache, *, by_category: bool = True) -> EntropyTest:
     frame.insert(0, "measure", MEASURES)
     frame["auroc"] = (1 + frame["r"]) / 2
     row = frame.iloc[0]
-    effect, (first, second) = check_effect(row), groups.names
+    effect, (first, second) = within_effect(row), groups.names
 
     means = f"Means are {row['known_mean']:.2f} nats for {first} and {row['unknown_mean']:.2f} for {second}"
     if np.isnan(effect.value):

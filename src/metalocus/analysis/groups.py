@@ -29,14 +29,14 @@ class Groups:
 
     @classmethod
     def of(cls, cache: Cache, *, by_category: bool = True, least: int = FEWEST) -> "Groups":
-        labelled, known = checked_cache(cache)._labelled(least=least)
+        labelled, known = checked_cache(cache).labelled(least=least)
         categories = pd.Series([question.category for question in labelled.questions], dtype=object)
         strata = pd.factorize(categories, use_na_sentinel=False)[0]
         caveats = []
         if categories.isna().all():
             scope = "pooled, as the questions have no categories"
             caveats.append("Without categories, part of a difference may be one of topic and not of knowledge.")
-        elif not by_category or cache._labels_are_categories:
+        elif not by_category or cache.labels_are_categories:
             scope, strata = "pooled over categories", strata * 0
         else:
             mixed = pd.Series(known).groupby(strata).nunique() == 2
@@ -48,9 +48,9 @@ class Groups:
                 )
         if len(labelled) < len(cache):
             caveats.append(f"{len(cache) - len(labelled):,} questions have no label and are left out.")
-        if repeats := len(labelled) - len(set(labelled._identities)):
+        if repeats := len(labelled) - len(set(labelled.identities)):
             caveats.append(f"{repeats:,} questions repeat others, which makes intervals too narrow.")
-        return cls(labelled, known, strata, cache._names, scope, tuple(caveats))
+        return cls(labelled, known, strata, cache.names, scope, tuple(caveats))
 
     def compare(
         self,
@@ -76,7 +76,7 @@ def checked_cache(cache: object) -> Cache:
     return cache
 
 
-def check_effect(row: pd.Series, p: str = "p_within") -> Effect:
+def within_effect(row: pd.Series, p: str = "p_within") -> Effect:
     """The check's effect in a row of `Groups.compare`."""
     return Effect("r", *(float(row[name]) for name in ("r_within", "r_within_low", "r_within_high", p)))
 

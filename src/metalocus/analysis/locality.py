@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import Groups, check_effect, strongest
+from metalocus.analysis.groups import Groups, strongest, within_effect
 from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import checked_fraction
@@ -59,9 +59,9 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
     """
     min_effect = checked_fraction(min_effect, "min_effect", closed=True)
     groups = Groups.of(cache, by_category=by_category)
-    view, n_heads = groups.cache, groups.cache._manifest.n_heads
-    whole, own = (view._tensor(f"attention/{name}").flatten(1).numpy() for name in ("locality", "own_locality"))
-    lengths = view._column("prompt_tokens")
+    view, n_heads = groups.cache, groups.cache.manifest.n_heads
+    whole, own = (view.tensor(f"attention/{name}").flatten(1).numpy() for name in ("locality", "own_locality"))
+    lengths = view.column("prompt_tokens")
     strata = groups.strata * (lengths.max() + 1) + lengths
 
     mean = whole.mean(axis=0, dtype=np.float64)
@@ -69,7 +69,7 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
     frame = pd.DataFrame(dict(zip(("layer", "head"), np.divmod(np.arange(len(mean)), n_heads), strict=True)))
     frame["type"] = np.select(list(members.values()), list(members), "middle")
     frame["locality"], frame["own_locality"] = mean, own.mean(axis=0, dtype=np.float64)
-    frame["sink"] = view._tensor("attention/sink").flatten(1).numpy().mean(axis=0, dtype=np.float64)
+    frame["sink"] = view.tensor("attention/sink").flatten(1).numpy().mean(axis=0, dtype=np.float64)
     frame = frame.join(groups.compare(whole, strata=strata, adjust=True, seed=seed))
     frame["difference"] = frame["known_mean"] - frame["unknown_mean"]
 
@@ -81,7 +81,7 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
         family["differs"] = (family["p_adjusted"] <= LEVEL) & (family["r_within"].abs() >= min_effect)
 
     top = strongest(frame)
-    effect = check_effect(top, "p_adjusted")
+    effect = within_effect(top, "p_adjusted")
     sinks = int((frame["sink"][members["global"]] > SINK).sum())
     caveats = (
         *groups.caveats,
@@ -115,7 +115,7 @@ def _finding(groups: Groups, frame: pd.DataFrame, types: pd.DataFrame, top: pd.S
         return "differ too little to count" if row["p_adjusted"] <= LEVEL else "show no detectable difference"
 
     by_type = " and ".join(
-        f"{row['type']} heads {verb(row)} ({check_effect(row, 'p_adjusted')})" for _, row in types[2:].iterrows()
+        f"{row['type']} heads {verb(row)} ({within_effect(row, 'p_adjusted')})" for _, row in types[2:].iterrows()
     )
     count, head = int(frame["differs"].sum()), f"{top['layer']}.{top['head']}"
     single = (

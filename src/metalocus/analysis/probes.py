@@ -63,11 +63,11 @@ def probe_sweep(
     groups = Groups.of(cache, by_category=by_category, least=FOLDS)
     view, known = groups.cache, groups.known
     sites = (
-        view.hooks if layers is None else list(dict.fromkeys(map(view._site, np.atleast_1d(np.array(layers, object)))))
+        view.hooks if layers is None else list(dict.fromkeys(map(view.site, np.atleast_1d(np.array(layers, object)))))
     )
     if not sites:
         raise InputError("layers is empty. Give block numbers or hook names, or leave it out.")
-    folds = folds_of(view._identities, known, seed)
+    folds = folds_of(view.identities, known, seed)
     shuffled = seeded(seed).permutation(known)
     targets = np.stack([~known, ~shuffled], axis=1).astype(float)
 
@@ -80,13 +80,13 @@ def probe_sweep(
         scores.append(ridge.held_out)
     real, control = np.stack(scores, axis=2).swapaxes(0, 1)
 
-    where = site_frame(sites, view._manifest.n_layers)
+    where = site_frame(sites, view.manifest.n_layers)
     frame = pd.concat([where.assign(position=position) for position in POSITIONS], ignore_index=True)
     frame = frame.join(_aurocs(groups, real, folds))
     frame["shuffled_auroc"] = (1 + rank_biserial(control, shuffled)["r"]) / 2
-    variance = groups.compare(view._tensor("summary/variance").numpy()[:, [view.hooks.index(site) for site in sites]])
+    variance = groups.compare(view.tensor("summary/variance").numpy()[:, [view.hooks.index(site) for site in sites]])
     frame["variance_auroc"] = ((1 + variance["r_within"].abs()) / 2).reindex(frame.index)
-    row = groups.compare(view._column("entropy")[:, None]).iloc[0]
+    row = groups.compare(view.column("entropy")[:, None]).iloc[0]
     entropy = Effect("AUROC", *((1 + float(row[f"r_within{end}"])) / 2 for end in ("", "_low", "_high")))
 
     caveats = [

@@ -30,8 +30,12 @@ class Result:
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.finding}>"
 
-    def _repr_html_(self) -> str:
+    def html(self) -> str:
+        """The finding, the figure and the caveats, as a fragment that draws offline."""
         return result_html(self.finding, self.plot(), self.caveats)
+
+    def _repr_html_(self) -> str:
+        return self.html()
 
 
 def runs_of(blocks: Iterable[int]) -> list[list[int]]:

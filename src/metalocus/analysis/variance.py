@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import CONFOUNDED, Groups, check_effect, strongest
+from metalocus.analysis.groups import CONFOUNDED, Groups, strongest, within_effect
 from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.cache.cache import Cache
 from metalocus.errors import checked_fraction
@@ -42,8 +42,8 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
     """
     min_effect = checked_fraction(min_effect, "min_effect", closed=True)
     groups = Groups.of(cache, by_category=by_category)
-    view, made = groups.cache, groups.cache._manifest
-    variance, norm, share = (view._tensor(f"summary/{name}").numpy() for name in ("variance", "norm", "top_share"))
+    view, made = groups.cache, groups.cache.manifest
+    variance, norm, share = (view.tensor(f"summary/{name}").numpy() for name in ("variance", "norm", "top_share"))
     frame = site_frame(made.sites, made.n_layers)
     # With the gain folded away, the final norm's output has mean square 1, and what varies is its epsilon.
     frame["folded"] = (frame["hook"] == FINAL_NORM) & (np.abs(norm**2 / made.d_model - 1) < 0.01).all(axis=0)
@@ -66,7 +66,7 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
     blocks = frame[frame["kind"] == "resid_post"]
     locus = blocks[blocks["passes"]]
     top = strongest(locus if len(locus) else blocks)
-    effect = check_effect(top, "p_adjusted")
+    effect = within_effect(top, "p_adjusted")
     caveats = [
         *groups.caveats,
         "The paper's rule, pooled and uncorrected p < 0.05, marks "
@@ -81,7 +81,7 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
         best = strongest(sites)
         caveats.append(
             f"{sites['passes'].sum()} of {len(sites)} {kind} sites pass; the strongest is {best['hook']} "
-            f"({check_effect(best, 'p_adjusted')})."
+            f"({within_effect(best, 'p_adjusted')})."
         )
     return VarianceSweep(
         frame=frame,

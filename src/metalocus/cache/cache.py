@@ -51,8 +51,8 @@ class Cache:
         labels = labels or grade(self._questions, rows.answers(self._questions))
         self._known = pd.array(labels["known"], dtype="boolean")
         self._exact = pd.array(labels["exact_match"], dtype="boolean")
-        self._names = NAMES
-        self._labels_are_categories = False
+        self.names = NAMES
+        self.labels_are_categories = False
 
     @classmethod
     def open(cls, path: str | Path) -> "Cache":
@@ -74,7 +74,7 @@ class Cache:
 
     @property
     def prompt(self) -> Prompt:
-        return self._manifest.prompt
+        return self.manifest.prompt
 
     @property
     def questions(self) -> list[Question]:
@@ -83,7 +83,7 @@ class Cache:
     @property
     def hooks(self) -> list[str]:
         """The sites that `resid` can read."""
-        return list(self._manifest.sites)
+        return list(self.manifest.sites)
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -94,16 +94,16 @@ class Cache:
         """The activation at the last token of the `"prompt"` or of the `"answer"`, by block number or hook name."""
         if position not in ("prompt", "answer"):
             raise InputError(f"position must be 'prompt' or 'answer', not {position!r}.")
-        return self._tensor(f"{position}/{self._site(layer)}")
+        return self.tensor(f"{position}/{self.site(layer)}")
 
     @property
     def locality(self) -> Float[Tensor, "question layer head"]:
         """The paper's equation 3: each head's mean attention within three tokens, over the whole prompt."""
-        return self._tensor("attention/locality")
+        return self.tensor("attention/locality")
 
     def direction(self, layer: int | str) -> Float[Tensor, " d_model"]:
         """The Known mean minus the Unknown mean at the last prompt token."""
-        labelled, known = self._labelled(least=1)
+        labelled, known = self.labelled(least=1)
         resid, first = labelled.resid(layer), torch.from_numpy(known)
         return resid[first].mean(0) - resid[~first].mean(0)
 
@@ -125,7 +125,7 @@ class Cache:
     def split(self, size: float | int = 0.5, *, seed: int = 0) -> tuple["Cache", "Cache"]:
         """Two random parts; `size` is the first one's fraction or count. A question's repeats stay together."""
         count = int(size) if isinstance(size, Integral) else round(checked_fraction(size, "size") * len(self))
-        groups = pd.factorize(self._identities)[0]
+        groups = pd.factorize(self.identities)[0]
         sizes = np.bincount(groups)
         first, room = np.zeros(len(sizes), dtype=bool), count
         for group in seeded(seed).permutation(len(sizes)):
@@ -137,7 +137,7 @@ class Cache:
 
     def balanced(self, n: int | None = None, *, seed: int = 0) -> "Cache":
         """`n` random questions of each label, as in the paper; by default as many as the rarer label has."""
-        labelled, known = self._labelled(least=1 if n is None else checked_count(n, "n"))
+        labelled, known = self.labelled(least=1 if n is None else checked_count(n, "n"))
         rng, size = seeded(seed), n or min(known.sum(), (~known).sum())
         chosen = [rng.choice(np.flatnonzero(group), size, replace=False) for group in (known, ~known)]
         return labelled._take(np.sort(np.concatenate(chosen)))
@@ -172,18 +172,18 @@ class Cache:
         if strange := [value for value in values if value is not None and value not in meaning]:
             raise InputError(f"The label {strange[0]!r} is none of True, False, {names[0]!r} and {names[1]!r}.")
         view = self._take(np.arange(len(self)))
-        view._known, view._names = pd.array([meaning.get(v) for v in values], dtype="boolean"), (names[0], names[1])
-        view._labels_are_categories = from_categories
+        view._known, view.names = pd.array([meaning.get(v) for v in values], dtype="boolean"), (names[0], names[1])
+        view.labels_are_categories = from_categories
         return view
 
     def __str__(self) -> str:
-        known, cut = self._known, int((self._column("stop") == "length").sum())
-        counts = f"{known.sum():,} {self._names[0]}, {(~known).sum():,} {self._names[1]}"
+        known, cut = self._known, int((self.column("stop") == "length").sum())
+        counts = f"{known.sum():,} {self.names[0]}, {(~known).sum():,} {self.names[1]}"
         if known.isna().any():
             counts += f", {known.isna().sum():,} without a label"
         return (
-            f"{len(self):,} questions put to {self._manifest.model} ({self._manifest.dtype}): {counts}. "
-            f"{cut:,} of the answers ran into the limit of {self._manifest.max_new_tokens} tokens."
+            f"{len(self):,} questions put to {self.manifest.model} ({self.manifest.dtype}): {counts}. "
+            f"{cut:,} of the answers ran into the limit of {self.manifest.max_new_tokens} tokens."
         )
 
     def __repr__(self) -> str:
@@ -192,12 +192,12 @@ class Cache:
     def _repr_html_(self) -> str:
         from metalocus.views.display import cache_html
 
-        return cache_html(str(self), self._frame, self._names)
+        return cache_html(str(self), self._frame, self.names)
 
     # What follows is for the package's own analyses.
 
     @property
-    def _manifest(self) -> Manifest:
+    def manifest(self) -> Manifest:
         return self._rows.manifest
 
     @cached_property
@@ -207,12 +207,12 @@ class Cache:
             {
                 "question": [q.text for q in questions],
                 "category": [q.category for q in questions],
-                "answer": self._column("answer"),
+                "answer": self.column("answer"),
                 "gold": [q.aliases[0] if q.aliases else None for q in questions],
                 "known": self._known,
                 "exact_match": self._exact,
-                **{name: self._column(name) for name in _COLUMNS[1:]},
-                "answer_logprob": [scores.mean() for scores in self._rows.answer_scores("token_logprob", self._index)],
+                **{name: self.column(name) for name in _COLUMNS[1:]},
+                "answer_logprob": [scores.mean() for scores in self.answer_scores("token_logprob")],
                 "aliases": [q.aliases for q in questions],
                 "id": [q.id for q in questions],
             }
@@ -223,23 +223,26 @@ class Cache:
         )
 
     @cached_property
-    def _identities(self) -> np.ndarray:
+    def identities(self) -> np.ndarray:
         return np.array([identity_of(question.text) for question in self._questions], dtype=object)
 
-    def _column(self, name: str) -> np.ndarray:
+    def column(self, name: str) -> np.ndarray:
         return self._rows.column(name, self._index)
 
-    def _tensor(self, name: str) -> Float[Tensor, "question ..."]:
+    def answer_scores(self, name: str) -> list[Float[np.ndarray, " token"]]:
+        return self._rows.answer_scores(name, self._index)
+
+    def tensor(self, name: str) -> Float[Tensor, "question ..."]:
         return self._rows.tensor(name, self._index)
 
-    def _site(self, layer: int | str) -> str:
+    def site(self, layer: int | str) -> str:
         if not isinstance(layer, str):
-            return resid_post(checked_index(layer, self._manifest.n_layers, "layer"))
-        if layer not in self._manifest.sites:
+            return resid_post(checked_index(layer, self.manifest.n_layers, "layer"))
+        if layer not in self.manifest.sites:
             raise InputError(f"The cache does not hold {layer!r}. See cache.hooks, or capture with hooks=[{layer!r}].")
         return layer
 
-    def _labelled(self, *, least: int) -> tuple["Cache", Bool[np.ndarray, " question"]]:
+    def labelled(self, *, least: int) -> tuple["Cache", Bool[np.ndarray, " question"]]:
         """The questions that have a label, and their labels. There must be `least` of each."""
         view = self._take(np.flatnonzero(~self._known.isna())) if self._known.isna().any() else self
         known = view._known.to_numpy(dtype=bool)
@@ -247,7 +250,7 @@ class Cache:
             raise NotTestableError("No question has a label. Give gold answers, or two groups with cache.relabel().")
         if min(known.sum(), (~known).sum()) < least:
             raise NotTestableError(
-                f"There are {known.sum()} {self._names[0]} and {(~known).sum()} {self._names[1]} questions, and this "
+                f"There are {known.sum()} {self.names[0]} and {(~known).sum()} {self.names[1]} questions, and this "
                 f"needs at least {least} of each. Add questions of the rarer kind."
             )
         return view, known
@@ -264,7 +267,7 @@ class Cache:
     def _take(self, positions: Int[np.ndarray, " chosen"]) -> "Cache":
         view = copy(self)
         view.__dict__.pop("_frame", None)
-        view.__dict__.pop("_identities", None)
+        view.__dict__.pop("identities", None)
         view._questions = [self._questions[position] for position in positions]
         view._index, view._known, view._exact = self._index[positions], self._known[positions], self._exact[positions]
         return view

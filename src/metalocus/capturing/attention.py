@@ -12,15 +12,15 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from metalocus.engine.patterns import read_patterns
+from metalocus.engine.readout import attention_mass
+from metalocus.engine.session import Session
 from metalocus.errors import InputError
 from metalocus.files import checked_path, write_atomically
-from metalocus.model.patterns import read_patterns
-from metalocus.model.readout import attention_mass
-from metalocus.model.runner import Runner
-from metalocus.model.text import Tokens, shared_length
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.sites import checked_index
+from metalocus.text.render import Tokens, shared_length
 from metalocus.views.attention import Folded, last_token_figure
 from metalocus.views.display import page_html, result_html
 
@@ -54,14 +54,14 @@ class Attention:
         return frame if self.versus is None else pd.concat([frame, self.versus.frame], ignore_index=True)
 
     def plot(self) -> Figure:
-        return last_token_figure(self._folded())
+        return last_token_figure(self.folded())
 
     def save(self, path: str | Path) -> None:
         """Write both views to one HTML file that works offline."""
         write_atomically(checked_path(path), page_html(self.question, self._repr_html_()).encode())
 
     def __str__(self) -> str:
-        side = self._folded()[0]
+        side = self.folded()[0]
         targets = ", ".join(
             f"{head} to “{side.tokens[row[-1].argmax()]}”" for head, row in zip(side.heads, side.patterns, strict=True)
         )
@@ -71,12 +71,12 @@ class Attention:
         return f"<Attention: {self}>"
 
     def _repr_html_(self) -> str:
-        return result_html(str(self), self.plot(), (), self._folded())
+        return result_html(str(self), self.plot(), (), self.folded())
 
-    def _folded(self) -> list[Folded]:
+    def folded(self) -> list[Folded]:
         names = [f"{layer}.{head}" for layer, head in self.heads]
         own = Folded.of(self.question, self.tokens, names, self.patterns.numpy(), self.shared)
-        return [own] if self.versus is None else [own, *self.versus._folded()]
+        return [own] if self.versus is None else [own, *self.versus.folded()]
 
 
 def show_attention(model: Any, question: Any, heads: Any = None, *, prompt: Prompt | None = None) -> Attention:
@@ -94,23 +94,23 @@ def show_attention(model: Any, question: Any, heads: Any = None, *, prompt: Prom
         raise InputError(f"show_attention takes one question or two, not {len(texts)}.")
     if prompt is None and (origin := getattr(question, "origin", None)):
         prompt = origin.manifest.prompt
-    runner = Runner(model, prompt)
-    prompts = runner.text.encode(texts)
-    chosen = _choose(runner, prompts, getattr(heads, "most_different", heads))
-    by_layer = [[head for at, head in chosen if at == layer] for layer in range(runner.lens.n_layers)]
+    session = Session(model, prompt)
+    prompts = session.text.encode(texts)
+    chosen = _choose(session, prompts, getattr(heads, "most_different", heads))
+    by_layer = [[head for at, head in chosen if at == layer] for layer in range(session.backend.n_layers)]
     views = []
     for text, tokens in zip(texts, prompts, strict=True):
-        kept = read_patterns(runner, tokens, lambda layer, pattern: pattern[by_layer[layer]])
+        kept = read_patterns(session, tokens, lambda layer, pattern: pattern[by_layer[layer]])
         patterns = torch.stack([kept[layer][by_layer[layer].index(head)] for layer, head in chosen])
-        words = runner.lens.tokenizer.batch_decode(tokens[:, None].tolist())
-        views.append(Attention(text, chosen, words, patterns, runner.n_shared(tokens)))
+        words = session.backend.tokenizer.batch_decode(tokens[:, None].tolist())
+        views.append(Attention(text, chosen, words, patterns, session.n_shared(tokens)))
     return replace(views[0], versus=views[1] if len(views) > 1 else None)
 
 
-def _choose(runner: Runner, prompts: list[Tokens], heads: Any) -> list[Head]:
-    n_layers, n_heads = runner.lens.n_layers, runner.lens.n_heads
+def _choose(session: Session, prompts: list[Tokens], heads: Any) -> list[Head]:
+    n_layers, n_heads = session.backend.n_layers, session.backend.n_heads
     if heads is None or isinstance(heads, str):
-        order = _ranking(runner, prompts, heads).flatten().argsort(descending=True, stable=True)
+        order = _ranking(session, prompts, heads).flatten().argsort(descending=True, stable=True)
         return [divmod(index, n_heads) for index in order[:CHOSEN].tolist()]
     if not isinstance(heads, Iterable):
         return [(checked_index(heads, n_layers, "layer"), head) for head in range(n_heads)]
@@ -120,19 +120,19 @@ def _choose(runner: Runner, prompts: list[Tokens], heads: Any) -> list[Head]:
     return [(checked_index(layer, n_layers, "layer"), checked_index(head, n_heads, "head")) for layer, head in listed]
 
 
-def _ranking(runner: Runner, prompts: list[Tokens], name: str | None) -> Float[Tensor, "layer head"]:
+def _ranking(session: Session, prompts: list[Tokens], name: str | None) -> Float[Tensor, "layer head"]:
     if name is None:
         tokens = prompts[0]
-        closing = shared_length(*(other[::-1] for other in runner.text.encode(["A", "z"])))
-        words = slice(max(runner.n_shared(tokens), 1), len(tokens) - closing)
-        return torch.stack(read_patterns(runner, tokens, lambda _, pattern: pattern[:, -1, words].sum(-1)))
+        closing = shared_length(*(other[::-1] for other in session.text.encode(["A", "z"])))
+        words = slice(max(session.n_shared(tokens), 1), len(tokens) - closing)
+        return torch.stack(read_patterns(session, tokens, lambda _, pattern: pattern[:, -1, words].sum(-1)))
     name = "most_" + name.replace(" ", "_").removeprefix("most_")
     if name not in RANKINGS:
         raise InputError(f"heads must be (layer, head) pairs, a layer, or one of {', '.join(RANKINGS)}.")
     if name == "most_different" and len(prompts) < 2:
         raise InputError("'most_different' needs two questions. For one, pass head_locality(cache).most_different.")
     scores = [
-        torch.stack(read_patterns(runner, tokens, lambda _, p: attention_mass(p)[0].mean(-1))) for tokens in prompts
+        torch.stack(read_patterns(session, tokens, lambda _, p: attention_mass(p)[0].mean(-1))) for tokens in prompts
     ]
     if name == "most_different":
         return (scores[0] - scores[1]).abs()

@@ -5,20 +5,21 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from metalocus.backends.backend import Backend
 from metalocus.cache.cache import Cache, grade
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
 from metalocus.cache.store import Store, key_of
-from metalocus.capturing.observe import Observer, manifest_of
+from metalocus.capturing.manifest import manifest_of
+from metalocus.capturing.observe import Observer
+from metalocus.engine.session import Session
 from metalocus.errors import InputError, StoreError, checked_count, warn
-from metalocus.model.lens import Lens
-from metalocus.model.runner import Runner
-from metalocus.model.text import Tokens
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 from metalocus.sites import FINAL_NORM, block_of, kind_of, residual_sites
-from metalocus.team import Team
+from metalocus.text.render import Tokens
+from metalocus.workers import Workers
 
 MAX_NEW_TOKENS = 16
 
@@ -44,45 +45,45 @@ def capture(
         token_budget: Tokens in a batch. More is faster on a GPU; fewer take less memory, and lose less to a kill.
     """
     return capture_with(
-        Team(), Runner(model, prompt, token_budget), as_questions(questions), path, max_new_tokens, hooks
+        Workers(), Session(model, prompt, token_budget), as_questions(questions), path, max_new_tokens, hooks
     )
 
 
 def capture_with(
-    team: Team,
-    runner: Runner,
+    workers: Workers,
+    session: Session,
     questions: list[Question],
     path: str | Path | None,
     max_new_tokens: int,
     hooks: Sequence[str],
 ) -> Cache:
     max_new_tokens = checked_count(max_new_tokens, "max_new_tokens")
-    observer = Observer(runner, _sites(runner.lens, hooks), max_new_tokens)
+    observer = Observer(session, _sites(session.backend, hooks), max_new_tokens)
     texts = [question.text for question in questions]
-    prompts = dict(zip(texts, runner.text.encode(texts, room=max_new_tokens), strict=True))
-    runner.text.warn_if_thinking()
-    if len(prompts) < len(texts) and team.leads:
+    prompts = dict(zip(texts, session.text.encode(texts, room=max_new_tokens), strict=True))
+    session.text.warn_if_thinking()
+    if len(prompts) < len(texts) and workers.leads:
         warn(
             f"{len(texts) - len(prompts)} questions are repeats. The statistics count each row as a separate question."
         )
-    manifest = manifest_of(runner, observer.sites, max_new_tokens)
+    manifest = manifest_of(session, observer.sites, max_new_tokens)
     if path is None:
-        return Cache(Rows(manifest, list(_shards(observer, observer.plan(prompts), prompts, 0, team))), questions)
+        return Cache(Rows(manifest, list(_shards(observer, observer.plan(prompts), prompts, 0, workers))), questions)
 
     store = Store(path)
-    with store.claimed(manifest) if team.leads else nullcontext():
-        if team.leads:
+    with store.claimed(manifest) if workers.leads else nullcontext():
+        if workers.leads:
             earlier, done = store.earlier_questions(), store.repair()
             if manifest.user_hooks and (stored := [q for q in earlier if key_of(q.text) in done]):
                 _check_hooks_are_unchanged(observer, store, stored[0])
             everything = _merged(earlier, questions)
             store.write_questions(everything, None)
-        batches = team.gather(_remaining(observer, prompts, done) if team.leads else [])
-        for shard in _shards(observer, team.share(batches), prompts, len(prompts) - sum(map(len, batches)), team):
+        batches = workers.gather(_remaining(observer, prompts, done) if workers.leads else [])
+        for shard in _shards(observer, workers.share(batches), prompts, len(prompts) - sum(map(len, batches)), workers):
             store.add(shard)
-        team.wait()
+        workers.wait()
         rows = Rows(store.manifest(), store.shards())
-        if not team.leads:
+        if not workers.leads:
             return Cache(rows, questions)
         if any(key_of(question.text) not in rows.index for question in everything):
             return Cache(rows, questions)  # an earlier, larger capture is still unfinished
@@ -92,20 +93,20 @@ def capture_with(
 
 
 def _shards(
-    observer: Observer, batches: list[list[str]], prompts: dict[str, Tokens], done: int, team: Team
+    observer: Observer, batches: list[list[str]], prompts: dict[str, Tokens], done: int, workers: Workers
 ) -> Iterator[Shard]:
     total = done + sum(map(len, batches))
-    with team.progress(total=total, initial=done, desc="Capturing", unit=" questions") as progress:
+    with workers.progress(total=total, initial=done, desc="Capturing", unit=" questions") as progress:
         for batch in batches:
-            for shard in observer.runner.attempt(batch, lambda texts: observer(texts, prompts)):
+            for shard in observer.session.attempt(batch, lambda texts: observer(texts, prompts)):
                 yield shard
                 progress.update(len(shard.table))
 
 
 def _check_hooks_are_unchanged(observer: Observer, store: Store, question: Question) -> None:
     """The manifest says where the user's hooks are. What they do shows only by asking a stored question again."""
-    prompts = {question.text: observer.runner.text.encode([question.text])[0]}
-    again = list(observer.runner.attempt([question.text], lambda texts: observer(texts, prompts)))
+    prompts = {question.text: observer.session.text.encode([question.text])[0]}
+    again = list(observer.session.attempt([question.text], lambda texts: observer(texts, prompts)))
     then, now = (Cache(Rows(store.manifest(), shards), [question]) for shards in (store.shards(), again))
     drift = (then.resid(FINAL_NORM) - now.resid(FINAL_NORM)).norm() / then.resid(FINAL_NORM).norm()
     if drift > 1e-3 or abs(then.frame["entropy"][0] - now.frame["entropy"][0]) > 1e-3:
@@ -138,14 +139,16 @@ def _merged(earlier: list[Question], asked: list[Question]) -> list[Question]:
     return [now.get(q.text, q) for q in earlier] + [q for q in asked if q.text not in before]
 
 
-def _sites(lens: Lens, hooks: Sequence[str]) -> list[str]:
+def _sites(backend: Backend, hooks: Sequence[str]) -> list[str]:
     """The residual sites, then the user's in a fixed order."""
-    standard, extra = residual_sites(lens.n_layers), set()
+    standard, extra = residual_sites(backend.n_layers), set()
     for name in [hooks] if isinstance(hooks, str) else hooks or ():
         if not isinstance(name, str) or name.endswith(("pattern", "attn_scores")):
             raise InputError(f"hooks takes names of sites with one vector for each token, not {name!r}.")
-        short = next((form for form in (name, f"hook_{name}") if f"blocks.0.{form}" in lens.points), None)
-        extra |= {f"blocks.{b}.{short}" for b in range(lens.n_layers)} if short and name not in lens.points else {name}
+        short = next((form for form in (name, f"hook_{name}") if f"blocks.0.{form}" in backend.points), None)
+        extra |= (
+            {f"blocks.{b}.{short}" for b in range(backend.n_layers)} if short and name not in backend.points else {name}
+        )
     for site in [*standard, *extra]:
-        lens.point(site)
+        backend.point(site)
     return standard + sorted(extra - set(standard), key=lambda site: (kind_of(site), block_of(site) or 0))

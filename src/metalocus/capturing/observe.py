@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 
 import numpy as np
 import pyarrow as pa
@@ -11,37 +10,14 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from metalocus.cache.shard import SCHEMA, Shard
-from metalocus.cache.store import Manifest, key_of
-from metalocus.model.decode import decode
-from metalocus.model.readout import distribution
-from metalocus.model.runner import Runner
-from metalocus.model.text import Tokens
+from metalocus.cache.store import key_of
+from metalocus.engine.decode import decode
+from metalocus.engine.readout import distribution
+from metalocus.engine.session import Session
+from metalocus.text.render import Tokens
 
 TOP_TOKENS = 10
 TOP_DIMENSIONS = 5
-
-
-def manifest_of(runner: Runner, sites: Sequence[str], max_new_tokens: int, *, quick: bool = False) -> Manifest:
-    lens, text = runner.lens, runner.text
-    packages = ("metalocus", "transformer-lens", "transformers", "torch")
-    return Manifest(
-        model=lens.name,
-        fingerprint=lens.fingerprint(reuse=quick),
-        dtype=str(lens.dtype).removeprefix("torch."),
-        prompt=text.prompt,
-        chat=text.chat,
-        rendering=text.digest,
-        max_new_tokens=max_new_tokens,
-        stop_ids=text.stop_ids,
-        sites=list(sites),
-        user_hooks=lens.foreign_hooks,
-        n_layers=lens.n_layers,
-        n_heads=lens.n_heads,
-        d_model=lens.d_model,
-        device=lens.device.type,
-        revision=lens.revision,
-        versions={} if quick else {name: version(name) for name in packages},
-    )
 
 
 @dataclass(frozen=True)
@@ -54,7 +30,7 @@ class Observer:
         gate: Sees the prompts' half of a shard, and says which rows to answer.
     """
 
-    runner: Runner
+    session: Session
     sites: Sequence[str]
     max_new_tokens: int
     attention: bool = True
@@ -64,21 +40,21 @@ class Observer:
     def plan(self, prompts: dict[str, Tokens]) -> list[list[str]]:
         """Batches of texts, the same for any order of the same texts. Long ones go first, to fail early if at all."""
         texts = sorted(prompts, key=lambda text: (-len(prompts[text]), text))
-        return self.runner.batches(
-            texts, [self.runner.cost(prompts[t], self.sites, self.max_new_tokens) for t in texts]
+        return self.session.batches(
+            texts, [self.session.cost(prompts[t], self.sites, self.max_new_tokens) for t in texts]
         )
 
     def __call__(self, texts: list[str], prompts: dict[str, Tokens]) -> Shard:
-        runner, parts = self.runner, []
+        session, parts = self.session, []
         tokens = [prompts[text] for text in texts]
-        for members, run in runner.start(tokens, self.sites, room=self.max_new_tokens, attention=self.attention):
+        for members, run in session.start(tokens, self.sites, room=self.max_new_tokens, attention=self.attention):
             first = distribution(run.first.logits, top=TOP_TOKENS)
             tensors = {f"prompt/{site}": state for site, state in run.first.states.items()}
             tensors |= _summaries([run.first.states[site] for site in self.sites])
-            lengths, shared = [len(tokens[i]) for i in members], [runner.n_shared(tokens[i]) for i in members]
+            lengths, shared = [len(tokens[i]) for i in members], [session.n_shared(tokens[i]) for i in members]
             if run.mass is not None:
                 tensors |= _locality(run.mass, lengths, shared)
-            runner.check_finite(first.entropy, *tensors.values())
+            session.check_finite(first.entropy, *tensors.values())
             tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
             columns = {
                 "key": [key_of(texts[i]) for i in members],
@@ -87,12 +63,12 @@ class Observer:
                 "shared_tokens": shared,
                 "entropy": first.entropy.tolist(),
                 "varentropy": first.varentropy.tolist(),
-                "first_token": runner.lens.tokenizer.batch_decode(first.top_ids[:, :1].tolist()),
+                "first_token": session.backend.tokenizer.batch_decode(first.top_ids[:, :1].tolist()),
                 "top_ids": first.top_ids.tolist(),
                 "top_logprob": first.top_logprob.tolist(),
             }
             wanted = self.gate(Shard(_table(columns), tensors)) if self.gate else None
-            answers = decode(runner, run, first, self.max_new_tokens, wanted=wanted, keep_states=self.answer_states)
+            answers = decode(session, run, first, self.max_new_tokens, wanted=wanted, keep_states=self.answer_states)
             columns |= {
                 "answer": answers.text,
                 "stop": answers.stop,

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from metalocus.backends.identity import fingerprint
 from metalocus.cache.store import Manifest
+from metalocus.engine.session import Session
 from metalocus.errors import InputError, warn
-from metalocus.model.runner import Runner
 from metalocus.questions.prompt import Prompt
 
 
@@ -23,18 +24,18 @@ def checked_numbers(values: object, name: str) -> list[float]:
     return sorted({float(value) for value in listed})
 
 
-def runner_for(model: object, origins: Iterable[Manifest], prompt: Prompt | None, token_budget: int | None) -> Runner:
-    """A runner with the prompt that the questions' labels came from, if they came from a cache."""
+def session_for(model: object, origins: Iterable[Manifest], prompt: Prompt | None, token_budget: int | None) -> Session:
+    """A session with the prompt that the questions' labels came from, if they came from a cache."""
     made = list({id(origin): origin for origin in origins}.values())
-    runner = Runner(model, prompt if prompt is not None or not made else made[0].prompt, token_budget)
+    session = Session(model, prompt if prompt is not None or not made else made[0].prompt, token_budget)
     for origin in made:
-        if origin.identity()["prompt"] != runner.text.resolved or origin.rendering != runner.text.digest:
+        if origin.identity()["prompt"] != session.text.resolved or origin.rendering != session.text.digest:
             raise InputError(
                 "The questions were labelled under another prompt or tokenizer, so their labels may not hold. "
                 "Leave prompt out, and use questions from one cache."
             )
-        if origin.fingerprint != runner.lens.fingerprint(reuse=True):
+        if origin.fingerprint != fingerprint(session.backend, reuse=True):
             warn(f"The questions were labelled by other weights ({origin.model}, {origin.dtype}) than this model's.")
-        if origin.user_hooks != runner.lens.foreign_hooks:
+        if origin.user_hooks != session.backend.foreign_hooks:
             warn("The questions were labelled with other hooks attached to the model than it has now.")
-    return runner
+    return session

@@ -79,13 +79,13 @@ def make_pairs(cache: Cache, n: int | None = None, *, seed: int = 0) -> Pairs:
 
 
 def find_pairs(cache: Cache, wanted: int, seed: int) -> Pairs:
-    view, known = checked_cache(cache)._labelled(least=1)
+    view, known = checked_cache(cache).labelled(least=1)
     rng, questions = seeded(seed), view.questions
-    if view._labels_are_categories:
+    if view.labels_are_categories:
         questions = [replace(question, category=None) for question in questions]
-    entropy = dict(zip((q.text for q in questions), view._column("entropy"), strict=True))
+    entropy = dict(zip((q.text for q in questions), view.column("entropy"), strict=True))
     sides: dict[str | None, tuple[list[Question], list[Question]]] = defaultdict(lambda: ([], []))
-    for row in rng.permutation(np.sort(np.unique(view._identities, return_index=True)[1])):
+    for row in rng.permutation(np.sort(np.unique(view.identities, return_index=True)[1])):
         side = sides[questions[row].category][int(not known[row])]
         if len(side) < max(POOL, wanted):
             side.append(questions[row])
@@ -94,10 +94,10 @@ def find_pairs(cache: Cache, wanted: int, seed: int) -> Pairs:
     pairs = Pairs([pair for turn in zip_longest(*matches) for pair in turn if pair][:wanted])
     if not pairs:
         raise NotTestableError(
-            f"There are no pairs: no category holds a {view._names[0]} and a {view._names[1]} question with different "
+            f"There are no pairs: no category holds a {view.names[0]} and a {view.names[1]} question with different "
             "gold answers. Add questions, or pass your own pairs to patch_sweep."
         )
-    origin = Origin(view._manifest, view._names, by_wording=any(pair[0].category is None for pair in pairs))
+    origin = Origin(view.manifest, view.names, by_wording=any(pair[0].category is None for pair in pairs))
     donors = choose_donors(pairs, [q for _, unknown in sides.values() for q in unknown], entropy, seed)
     for pair, chosen in zip(pairs, donors, strict=True):
         pair.origin, pair.donors = origin, chosen

@@ -12,16 +12,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metalocus.cache.cache import NAMES
-from metalocus.causal.options import checked_numbers, runner_for
+from metalocus.causal.options import checked_numbers, session_for
 from metalocus.causal.pairs import Pairs, as_pairs, choose_donors
 from metalocus.causal.patch_result import CONTROLS, PATCH, PatchSweep, summarise
+from metalocus.engine.intervene import Bench, Edits
+from metalocus.engine.session import Session
 from metalocus.errors import InputError, checked_count
-from metalocus.model.intervene import Bench, Edits
-from metalocus.model.runner import Runner
-from metalocus.model.text import Tokens
 from metalocus.questions.prompt import Prompt
 from metalocus.sites import checked_index, hf_index, resid_post
-from metalocus.team import Team
+from metalocus.text.render import Tokens
+from metalocus.workers import Workers
 
 ALPHAS = tuple(step / 10 for step in range(11))
 PAPER_BLOCK, PAPER_DEPTH = 20, 28
@@ -51,8 +51,8 @@ def patch_sweep(
         token_budget: As in `capture`.
     """
     pairs = as_pairs(pairs)
-    runner = runner_for(model, [pair.origin.manifest for pair in pairs if pair.origin], prompt, token_budget)
-    result = patch_with(Team(), runner, pairs, layers, alphas, controls, seed)
+    session = session_for(model, [pair.origin.manifest for pair in pairs if pair.origin], prompt, token_budget)
+    result = patch_with(Workers(), session, pairs, layers, alphas, controls, seed)
     if prompt is None and not any(pair.origin for pair in pairs):
         note = "These pairs brought no prompt, so the default was used. Pass prompt= if their labels came from another."
         return replace(result, caveats=(*result.caveats, note))
@@ -60,32 +60,32 @@ def patch_sweep(
 
 
 def patch_with(
-    team: Team, runner: Runner, pairs: Pairs, layers: object, alphas: object, controls: Sequence[str], seed: int
+    workers: Workers, session: Session, pairs: Pairs, layers: object, alphas: object, controls: Sequence[str], seed: int
 ) -> PatchSweep:
-    n_layers, seed = runner.lens.n_layers, checked_count(seed, "seed", least=0)
+    n_layers, seed = session.backend.n_layers, checked_count(seed, "seed", least=0)
     blocks, steps, conditions = (
         checked_layers(layers, n_layers),
         checked_numbers(alphas, "alphas"),
         _conditions(controls),
     )
     texts = [q.text for pair in pairs for q in (*pair, *pair.donors.values())]
-    tokens = dict(zip(texts, runner.text.encode(texts), strict=True))
-    runner.text.warn_if_thinking()
-    casts = _casts(runner, pairs, conditions, tokens, seed)
+    tokens = dict(zip(texts, session.text.encode(texts), strict=True))
+    session.text.warn_if_thinking()
+    casts = _casts(session, pairs, conditions, tokens, seed)
 
     def cost(cast: Cast) -> int:
-        sizes = [runner.cost(tokens[text], (), 0) for text in {text for both in cast.values() for text in both}]
+        sizes = [session.cost(tokens[text], (), 0) for text in {text for both in cast.values() for text in both}]
         return len(sizes) * max(sizes) + len(blocks) * (len(sizes) + len(cast)) // 4  # keys, then stored vectors
 
     costs = list(map(cost, casts))
-    order = team.share(sorted(range(len(pairs)), key=lambda number: -costs[number]))  # budgets may differ
-    batches = runner.batches(order, [costs[number] for number in order])
+    order = workers.share(sorted(range(len(pairs)), key=lambda number: -costs[number]))  # budgets may differ
+    batches = session.batches(order, [costs[number] for number in order])
     parts: list[pd.DataFrame] = []
-    with team.progress(total=sum(map(len, batches)), desc="Patching", unit=" pairs", delay=1) as progress:
+    with workers.progress(total=sum(map(len, batches)), desc="Patching", unit=" pairs", delay=1) as progress:
         for batch in batches:
-            parts += runner.attempt(batch, partial(_patch, runner, tokens, casts, blocks, steps, seed))
+            parts += session.attempt(batch, partial(_patch, session, tokens, casts, blocks, steps, seed))
             progress.update(len(batch))
-    frame = pd.concat(team.gather(parts)).sort_values("pair", kind="stable", ignore_index=True)
+    frame = pd.concat(workers.gather(parts)).sort_values("pair", kind="stable", ignore_index=True)
     frame.insert(
         2, "hf_index", frame["layer"].map({b: hf_index(resid_post(b), n_layers) for b in blocks}).astype("Int64")
     )
@@ -120,11 +120,11 @@ def _conditions(controls: Sequence[str]) -> list[str]:
     return [PATCH, *(name for name in CONTROLS if name in names)]
 
 
-def _casts(runner: Runner, pairs: Pairs, conditions: list[str], tokens: dict[str, Tokens], seed: int) -> list[Cast]:
+def _casts(session: Session, pairs: Pairs, conditions: list[str], tokens: dict[str, Tokens], seed: int) -> list[Cast]:
     donors = [pair.donors for pair in pairs]
     if {"unknown_donor", "matched_unknown_donor"} & {*conditions} and not all(pair.origin for pair in pairs):
         # Without a cache to draw on, the pairs lend each other their Unknown questions.
-        entropy = _entropies(runner, tokens) if "matched_unknown_donor" in conditions else None
+        entropy = _entropies(session, tokens) if "matched_unknown_donor" in conditions else None
         donors = list(choose_donors(pairs, [unknown for _, unknown in pairs], entropy, seed))
     casts = []
     for (known, unknown), others in zip(pairs, donors, strict=True):
@@ -134,17 +134,17 @@ def _casts(runner: Runner, pairs: Pairs, conditions: list[str], tokens: dict[str
     return casts
 
 
-def _entropies(runner: Runner, tokens: dict[str, Tokens]) -> dict[str, float]:
+def _entropies(session: Session, tokens: dict[str, Tokens]) -> dict[str, float]:
     def read(texts: list[str]) -> dict[str, float]:
-        return dict(zip(texts, Bench(runner, [tokens[text] for text in texts], []).entropy, strict=True))
+        return dict(zip(texts, Bench(session, [tokens[text] for text in texts], []).entropy, strict=True))
 
     texts = sorted(tokens, key=lambda text: -len(tokens[text]))
-    batches = runner.batches(texts, [max(16, runner.cost(tokens[text], (), 0)) for text in texts])
-    return {text: value for batch in batches for part in runner.attempt(batch, read) for text, value in part.items()}
+    batches = session.batches(texts, [max(16, session.cost(tokens[text], (), 0)) for text in texts])
+    return {text: value for batch in batches for part in session.attempt(batch, read) for text, value in part.items()}
 
 
 def _patch(
-    runner: Runner,
+    session: Session,
     tokens: dict[str, Tokens],
     casts: list[Cast],
     layers: list[int],
@@ -154,7 +154,7 @@ def _patch(
 ) -> pd.DataFrame:
     texts = dict.fromkeys(text for number in numbers for both in casts[number].values() for text in both)
     place = {text: index for index, text in enumerate(texts)}
-    bench = Bench(runner, [tokens[text] for text in texts], layers)
+    bench = Bench(session, [tokens[text] for text in texts], layers)
     cells, shifts = [], []
     for number in numbers:
         for condition, (recipient, donor) in casts[number].items():

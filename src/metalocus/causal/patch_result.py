@@ -36,7 +36,7 @@ class PatchSweep(Result):
     """The mean change in entropy there, in nats."""
     unavailable: tuple[str, ...]
     """The controls that these pairs could not supply."""
-    _notes: tuple[str, ...]
+    notes: tuple[str, ...]
 
     def plot(self, layer: int | None = None) -> Figure:
         """One block's curves and controls; for several blocks, unless `layer` picks one, the map of all."""
@@ -112,7 +112,7 @@ def summarise(
         layer=layer,
         effect=_change(top),
         unavailable=unavailable,
-        _notes=tuple(notes),
+        notes=tuple(notes),
     )
 
 

@@ -35,7 +35,7 @@ class Prompt:
             raise InputError("examples must be a list of (question, answer) pairs of text.")
         object.__setattr__(self, "examples", tuple((question, answer) for question, answer in self.examples))
 
-    def _fill(self, question: str) -> str:
+    def fill(self, question: str) -> str:
         return self.template.replace(SLOT, question)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import Groups, check_effect, checked_cache
+from metalocus.analysis.groups import Groups, checked_cache, within_effect
 from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.analysis.variance import variance_sweep
 from metalocus.cache.cache import Cache
@@ -46,11 +46,11 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
             raise NotTestableError(f"{name}: {error}") from None
         blocks = sweep.frame[sweep.frame["kind"] == "resid_post"]
         sweeps.append(blocks.assign(name=name, depth=(blocks["layer"].astype(float) + 1) / len(blocks)))
-        entropy = check_effect(groups.compare(groups.cache._column("entropy")[:, None]).iloc[0])
+        entropy = within_effect(groups.compare(groups.cache.column("entropy")[:, None]).iloc[0])
         summary.append(
             (
                 name,
-                cache._manifest.model,
+                cache.manifest.model,
                 len(groups.known),
                 groups.known.mean(),
                 entropy.value,
@@ -68,7 +68,7 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
     (first, reference), *others = caches.items()
     paired, flips, caveats = [], [], []
     for name, cache in others:
-        if cache._manifest.identity()["prompt"] != reference._manifest.identity()["prompt"]:
+        if cache.manifest.identity()["prompt"] != reference.manifest.identity()["prompt"]:
             caveats.append(f"{name} and {first} have different prompts, so a difference may come from the prompt.")
             warn(caveats[-1])
         both = _labelled(reference).merge(_labelled(cache), on="question", suffixes=("_reference", ""))
@@ -78,7 +78,7 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
             words.append(f"{name} shares no labelled question with {first}.")
             continue
         gains, losses = changed["known"].sum(), changed["known_reference"].sum()
-        known, unknown = cache._names
+        known, unknown = cache.names
         sentence = (
             f"Of {len(both):,} questions shared with {first}, {name} turns {gains:,} from {unknown} to {known} "
             f"and {losses:,} the other way"
@@ -110,19 +110,19 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
 
 
 def _labelled(cache: Cache) -> pd.DataFrame:
-    frame = cache._frame[["question", "answer", "known"]].reset_index(names="row")
+    frame = cache.frame[["question", "answer", "known"]].reset_index(names="row")
     return frame.dropna(subset="known").drop_duplicates("question")
 
 
 def _paired(name: str, reference: Cache, other: Cache, seed: int) -> list[tuple]:
     """Each cache keeps its own labels. One bootstrap over questions serves both, which pairs them."""
-    counts = [cache._manifest.n_layers for cache in (reference, other)]
+    counts = [cache.manifest.n_layers for cache in (reference, other)]
     depths = np.arange(1, counts[0] + 1) / counts[0]
     layers = [np.maximum(np.round(depths * count).astype(int) - 1, 0) for count in counts]
     sides = []
     for cache, blocks in zip((reference, other), layers, strict=True):
-        variance = cache._tensor("summary/variance").numpy()[:, [cache.hooks.index(resid_post(b)) for b in blocks]]
-        sides.append((Groups.of(cache, least=1), [cache._column("entropy"), *variance.T]))
+        variance = cache.tensor("summary/variance").numpy()[:, [cache.hooks.index(resid_post(b)) for b in blocks]]
+        sides.append((Groups.of(cache, least=1), [cache.column("entropy"), *variance.T]))
 
     def differences(weights: Weights) -> np.ndarray:
         before, after = (np.array([weighted_r(v, g.known, weights, g.strata) for v in values]) for g, values in sides)

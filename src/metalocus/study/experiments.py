@@ -45,7 +45,7 @@ def observe(cache: Cache, *, seed: int, coverage: float | None = None, risk: flo
     abstainers = {}
 
     def abstain(method: str, *, as_asked: bool = True) -> Evaluation:
-        cache._labelled(least=3)
+        cache.labelled(least=3)
         calibration, test = cache.split(0.5, seed=seed)
         try:
             if not as_asked:

@@ -13,14 +13,14 @@ import pyarrow.parquet as pq
 from metalocus.analysis.locality import head_locality
 from metalocus.cache.cache import NAMES, Cache
 from metalocus.capturing.attention import show_attention
-from metalocus.causal.options import runner_for
+from metalocus.causal.options import session_for
 from metalocus.causal.pairs import Pairs, find_pairs
 from metalocus.causal.patch import ALPHAS, patch_with
 from metalocus.causal.patch_result import CONTROLS, PatchSweep, summarise
 from metalocus.files import check_format, parquet_bytes, reading, write_atomically
 from metalocus.study.experiments import attempt
-from metalocus.team import Team
 from metalocus.views.attention import Folded
+from metalocus.workers import Workers
 
 FORMAT = 1
 
@@ -40,7 +40,7 @@ class Replay:
             "heads": [asdict(side) | {"patterns": side.patterns.round(4).tolist()} for side in self.heads],
             "patch": self.patch
             if isinstance(self.patch, str)
-            else {"pairs": self.patch.pairs.to_dict("list"), "notes": self.patch._notes},
+            else {"pairs": self.patch.pairs.to_dict("list"), "notes": self.patch.notes},
         }
         table = pa.Table.from_pandas(pd.DataFrame() if isinstance(self.patch, str) else self.patch.frame)
         metadata = table.schema.metadata | {b"metalocus": json.dumps(about)}
@@ -65,7 +65,7 @@ def intervene(
     model: Any,
     cache: Cache,
     *,
-    team: Team,
+    workers: Workers,
     pairs: Pairs | int,
     layers: object = None,
     seed: int = 0,
@@ -73,14 +73,14 @@ def intervene(
 ) -> Replay:
     """Patch `pairs`, or up to that many from the cache, and read the attention of the first."""
     given = [] if isinstance(pairs, int) else [pair.origin.manifest for pair in pairs if pair.origin]
-    runner = runner_for(model, [cache._manifest, *given], None, token_budget)
+    session = session_for(model, [cache.manifest, *given], None, token_budget)
     found = attempt(lambda: find_pairs(cache, pairs, seed)) if isinstance(pairs, int) else pairs
-    patch = found if isinstance(found, str) else patch_with(team, runner, found, layers, ALPHAS, CONTROLS, seed)
-    if not team.leads:
+    patch = found if isinstance(found, str) else patch_with(workers, session, found, layers, ALPHAS, CONTROLS, seed)
+    if not workers.leads:
         return Replay(patch, [])
     locality = attempt(lambda: head_locality(cache, seed=seed))
     shown = (
         cache.questions[:1] if isinstance(found, str) else min(found, key=lambda pair: sum(len(q.text) for q in pair))
     )
     heads = None if isinstance(locality, str) else locality.most_different
-    return Replay(patch, show_attention(model, shown, heads, prompt=cache.prompt)._folded())
+    return Replay(patch, show_attention(model, shown, heads, prompt=cache.prompt).folded())

@@ -21,10 +21,10 @@ from metalocus.files import checked_path, write_atomically
 from metalocus.study.experiments import Observations, observe
 from metalocus.study.replay import Replay, intervene
 from metalocus.study.verdicts import Claim, judge
-from metalocus.team import Team
 from metalocus.views.abstention import abstention_figure, reliability_figure
 from metalocus.views.attention import last_token_figure
 from metalocus.views.display import render
+from metalocus.workers import Workers
 
 FORMAT = 1
 
@@ -44,7 +44,7 @@ def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = No
         replay = Replay("Patching needs the model. Pass model= to metalocus.report.", [])
     else:
         replay = intervene(
-            model, cache, team=Team(), pairs=USUAL_PAIRS if pairs is None else as_pairs(pairs), seed=seed
+            model, cache, workers=Workers(), pairs=USUAL_PAIRS if pairs is None else as_pairs(pairs), seed=seed
         )
     Study(cache, observe(cache, seed=seed), replay, {"seed": seed}).write_page(path)
     return path
@@ -86,7 +86,7 @@ class Study:
         return pd.DataFrame(rows)
 
     def write_page(self, path: Path) -> None:
-        seen, frame, names, heads = self.seen, self.cache._frame, self.cache._names, self.replay.heads
+        seen, frame, names, heads = self.seen, self.cache.frame, self.cache.names, self.replay.heads
         table = frame[["question", "category", "answer", "gold"]].fillna("").reset_index()
         table["group"] = frame["known"].astype(object).map({True: names[0], False: names[1]}).fillna("")
         table["entropy"] = frame["entropy"].map("{:.3f}".format)
@@ -100,7 +100,7 @@ class Study:
         ]
         page = render(
             "report.html",
-            title=f"Does {Path(self.cache._manifest.model).name} know when it does not know?",
+            title=f"Does {Path(self.cache.manifest.model).name} know when it does not know?",
             summary=str(self.cache),
             names=names,
             claims=self.claims,
@@ -163,7 +163,7 @@ class Study:
 
     def _run(self) -> dict[str, Any]:
         """All that it takes to repeat the run, and to tell whether a repeat had the same inputs."""
-        made, frame = asdict(self.cache._manifest), self.cache._frame
+        made, frame = asdict(self.cache.manifest), self.cache.frame
         asked = json.dumps([(q.text, q.aliases, q.category) for q in self.cache.questions])
         counts = {
             "n_questions": len(frame),

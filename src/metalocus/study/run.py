@@ -9,22 +9,22 @@ from typing import Any
 
 from metalocus.abstain.abstainer import Abstainer
 from metalocus.abstain.scores import METHODS
+from metalocus.backends.load import load_model
 from metalocus.cache.cache import Cache
 from metalocus.cache.store import key_of
 from metalocus.capturing.capture import capture_with
 from metalocus.causal.pairs import as_pairs
 from metalocus.causal.patch import checked_layers
+from metalocus.engine.session import Session
 from metalocus.errors import InputError, StoreError, checked_count, checked_fraction, warn
 from metalocus.files import claimed, read_versioned_json, writing
-from metalocus.model.load import load_model
-from metalocus.model.runner import Runner
 from metalocus.questions.load import load_questions
 from metalocus.questions.prompt import SLOT, Prompt
 from metalocus.study.experiments import observe
 from metalocus.study.replay import Replay, intervene
 from metalocus.study.report import FORMAT as RESULTS_FORMAT
 from metalocus.study.report import Study
-from metalocus.team import Team
+from metalocus.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -77,23 +77,23 @@ def run_study(options: Options, out: Path) -> Study | None:
     if len(targets) > 1:
         raise InputError("Give --coverage or --risk, not both.")
 
-    team = Team.launched(options.device)
-    device = options.device if team.state is None or options.device_map else team.device
+    workers = Workers.launched(options.device)
+    device = options.device if workers.state is None or options.device_map else workers.device
     model = load_model(
         options.model, device=device, dtype=options.dtype, revision=options.revision, device_map=options.device_map
     )
-    runner = Runner(model, prompt, options.token_budget)
-    checked_layers(layers, runner.lens.n_layers)
+    session = Session(model, prompt, options.token_budget)
+    checked_layers(layers, session.backend.n_layers)
     if not isinstance(pairs, int):
-        runner.text.encode([question.text for pair in pairs for question in pair])
+        session.text.encode([question.text for pair in pairs for question in pair])
     hooks = options.hooks.split(",") if options.hooks else []
-    with claimed(out / "run.lock", active=team.leads):
-        cache = capture_with(team, runner, questions, out / "cache", options.max_new_tokens, hooks)
+    with claimed(out / "run.lock", active=workers.leads):
+        cache = capture_with(workers, session, questions, out / "cache", options.max_new_tokens, hooks)
         replay = intervene(
-            model, cache, team=team, pairs=pairs, layers=layers, seed=seed, token_budget=options.token_budget
+            model, cache, workers=workers, pairs=pairs, layers=layers, seed=seed, token_budget=options.token_budget
         )
-        team.leave()
-        if not team.leads:
+        workers.leave()
+        if not workers.leads:
             return None
         settings = {
             "command": options.command(),

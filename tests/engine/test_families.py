@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import metalocus as ml
-from metalocus.model.lens import Lens
-from metalocus.model.paths import Path, choose_path
+from metalocus.backends.backend import Backend
+from metalocus.backends.families import Path, choose_path
 from tests import zoo
 from tests.oracle import Oracle, locality
 from tests.parity import QUESTIONS, assert_capture_is_exact, assert_near, assert_patch_is_exact
@@ -18,8 +18,8 @@ PAST_THE_WINDOW = {"phi3-longrope": Path.UNCACHED} | dict.fromkeys(["mistral-win
 def test_family_equals_transformers_on_its_documented_path(family, folder):
     model, oracle = ml.load_model(folder(family)), Oracle(folder(family))
     short = PLAIN.get(family, Path.TREE)
-    assert choose_path(Lens(model), [], 32) is short
-    assert choose_path(Lens(model), [], 33) is PAST_THE_WINDOW.get(family, short)
+    assert choose_path(Backend(model), [], 32) is short
+    assert choose_path(Backend(model), [], 33) is PAST_THE_WINDOW.get(family, short)
     lengths = assert_capture_is_exact(model, oracle, PROMPT).frame.prompt_tokens
     assert lengths.min() + 6 <= 32 < lengths.max()
     assert_patch_is_exact(model, oracle, PROMPT)
@@ -52,4 +52,4 @@ def test_pretrained_model_equals_transformers(name, prompt):
     model, oracle = ml.load_model(name), Oracle(name)
     assert_capture_is_exact(model, oracle, prompt, QUESTIONS[:3], new_tokens=3)
     assert_patch_is_exact(model, oracle, prompt, layers=[9])
-    assert len(ml.capture(model, ["Who?"], max_new_tokens=1)._manifest.revision) == 40  # the Hub's commit
+    assert len(ml.capture(model, ["Who?"], max_new_tokens=1).manifest.revision) == 40  # the Hub's commit

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from metalocus.model.readout import distribution
-from metalocus.model.runner import Runner
-from metalocus.model.text import Tokens
+from metalocus.engine.readout import distribution
+from metalocus.engine.session import Session
 from metalocus.sites import resid_post
+from metalocus.text.render import Tokens
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,15 @@ class Edits:
 class Bench:
     """Prompts that have been run once, ready to be edited at `layers` (ascending)."""
 
-    def __init__(self, runner: Runner, prompts: Sequence[Tokens], layers: Sequence[int]) -> None:
-        self.runner, self.layers = runner, layers
+    def __init__(self, session: Session, prompts: Sequence[Tokens], layers: Sequence[int]) -> None:
+        self.session, self.layers = session, layers
         sites = [resid_post(layer) for layer in layers]
-        self._runs = list(runner.start(prompts, sites))
+        self._runs = list(session.start(prompts, sites))
         order = np.argsort(np.concatenate([members for members, _ in self._runs]))
         firsts = [run.first for _, run in self._runs]
         unedited = [distribution(first.logits) for first in firsts]
         entropy = torch.cat([part.entropy for part in unedited])[order]
-        runner.check_finite(entropy)
+        session.check_finite(entropy)
         self.entropy: Float[np.ndarray, " prompt"] = entropy.cpu().double().numpy()
         self.top: Int[np.ndarray, " prompt"] = torch.cat([part.top_ids[:, 0] for part in unedited])[order].cpu().numpy()
         states = [torch.stack([first.states[site] for site in sites], dim=1) for first in firsts if sites]
@@ -47,7 +47,7 @@ class Bench:
 
     def read(self, edits: Edits) -> tuple[pd.DataFrame, Float[np.ndarray, "edit watch"]]:
         """Each edit's `entropy`, `baseline_entropy`, `top_token_id` and `top_token`, and the watched probabilities."""
-        device, size = self.runner.lens.device, self.runner.budget
+        device, size = self.session.backend.device, self.session.budget
         watch, scale = (torch.as_tensor(x, device=device) for x in (edits.watch, edits.scale.astype(np.float32)))
         shifts, depth = edits.shifts.to(device), np.searchsorted(self.layers, edits.layer)
         done, parts = [], []
@@ -69,9 +69,9 @@ class Bench:
             done += [idle, active]
         order = np.argsort(np.concatenate(done))
         entropy = torch.cat([part.entropy for part in parts])
-        self.runner.check_finite(entropy)
+        self.session.check_finite(entropy)
         top = torch.cat([part.top_ids[:, 0] for part in parts]).cpu().numpy()[order]
-        words = {token: self.runner.lens.tokenizer.decode([token]) for token in np.unique(top).tolist()}
+        words = {token: self.session.backend.tokenizer.decode([token]) for token in np.unique(top).tolist()}
         columns = {
             "entropy": entropy.cpu().double().numpy()[order],
             "baseline_entropy": self.entropy[edits.prompt],

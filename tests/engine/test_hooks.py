@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import metalocus as ml
-from metalocus.model import decode, runner
-from metalocus.model.paths import Path
-from metalocus.model.tree import TreePass
+from metalocus.backends.families import Path
+from metalocus.engine import decode, session
+from metalocus.engine.tree import TreePass
 from tests.oracle import Oracle
 from tests.parity import QUESTIONS, assert_capture_is_exact, assert_near, assert_patch_is_exact
 
@@ -77,22 +77,22 @@ def test_the_tree_equals_the_plain_path_on_random_prompts(model, questions, chat
     options = {"prompt": ml.Prompt(chat=chat), "max_new_tokens": 4}
     tree = ml.capture(model, questions, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "choose_path", lambda *_: Path.UNCACHED)
+        patch.setattr(session, "choose_path", lambda *_: Path.UNCACHED)
         plain = ml.capture(model, questions[::-1], **options)[::-1]
     assert tree.frame.answer.tolist() == plain.frame.answer.tolist()
     assert np.allclose(tree.frame.entropy, plain.frame.entropy, atol=1e-4)
     for name in ("attention/locality", "attention/own_locality", "attention/sink", "answer/unembed.hook_in"):
-        torch.testing.assert_close(tree._tensor(name), plain._tensor(name), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(tree.tensor(name), plain.tensor(name), atol=1e-4, rtol=1e-4)
 
 
 def test_batches_shrink_when_memory_runs_out(model, oracle, monkeypatch):
     original, sizes = TreePass.__init__, []
 
-    def small_memory(self, lens, prompts, **options):
+    def small_memory(self, backend, prompts, **options):
         sizes.append(len(prompts))
         if len(prompts) > 2:
             raise torch.OutOfMemoryError
-        original(self, lens, prompts, **options)
+        original(self, backend, prompts, **options)
 
     monkeypatch.setattr(TreePass, "__init__", small_memory)
     assert_capture_is_exact(model, oracle, BARE)

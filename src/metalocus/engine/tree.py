@@ -16,10 +16,10 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from metalocus.model.lens import Hook, Lens, forwards_replaced
-from metalocus.model.readout import Step, attention_mass, keep_states
-from metalocus.model.text import Tokens
+from metalocus.backends.backend import Backend, Hook, forwards_replaced
+from metalocus.engine.readout import Step, attention_mass, keep_states
 from metalocus.sites import FINAL_NORM, resid_post
+from metalocus.text.render import Tokens
 
 Heads = Float[Tensor, "token head d_head"]
 Keys = Float[Tensor, "kv_head row pos d_head"]
@@ -32,7 +32,7 @@ class TreePass:
 
     def __init__(
         self,
-        lens: Lens,
+        backend: Backend,
         prompts: Sequence[Tokens],
         *,
         prefix: "TreePass | None",
@@ -42,14 +42,14 @@ class TreePass:
         room: int,
         budget: int,
     ) -> None:
-        self.lens, self.prefix, self.shared, self.sites, self.budget = lens, prefix, shared, sites, budget
-        self.softcap = getattr(lens.config, "attn_logit_softcapping", None)
+        self.backend, self.prefix, self.shared, self.sites, self.budget = backend, prefix, shared, sites, budget
+        self.softcap = getattr(backend.config, "attn_logit_softcapping", None)
         nodes, paths = _grow([prompt[shared:] for prompt in prompts])
         tokens, node_row, node_pos = self._tensor(nodes).T
         path = self._tensor(paths)
         self.lengths = self._tensor([len(prompt) - shared for prompt in prompts])
         self.width = self.filled = paths.shape[1]
-        self.columns = torch.arange(self.width + room, device=lens.device)
+        self.columns = torch.arange(self.width + room, device=backend.device)
         self.keys: dict[int, Keys] = {}
         self.values: dict[int, Keys] = {}
         self.last_rotation: dict[int, Rotation] = {}
@@ -68,7 +68,7 @@ class TreePass:
             keys, values = self.keys[layer][:, :, : self.width], self.values[layer][:, :, : self.width]
             z, pattern = self._mix(layer, _take(q, path), keys, values, hidden)
             if attention:
-                masses.append(attention_mass(pattern).to(lens.device))
+                masses.append(attention_mass(pattern).to(backend.device))
             return _pick(z, node_row, node_pos)
 
         self.first = self._run(tokens, node_pos + shared, last, attend, rotation)
@@ -153,7 +153,7 @@ class TreePass:
         rotation: Callable[[int, Rotation], Rotation],
         hooks: list[tuple[str, Hook]],
     ) -> Float[Tensor, "read vocab"]:
-        model, d_head = self.lens.model, self.lens.model.cfg.d_head
+        model, d_head = self.backend.model, self.backend.model.cfg.d_head
 
         def attention(layer: int, attn: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
             x = args[0] if args else kwargs["hidden_states"]
@@ -169,8 +169,8 @@ class TreePass:
         stand_ins: dict[nn.Module, Callable[..., Any]] = {
             block.attn: partial(attention, layer, block.attn) for layer, block in enumerate(model.blocks)
         }
-        unused_mask = torch.zeros(1, 1, 1, 1, dtype=self.lens.dtype, device=tokens.device)
-        with forwards_replaced(stand_ins), self.lens.hooked(hooks):
+        unused_mask = torch.zeros(1, 1, 1, 1, dtype=self.backend.dtype, device=tokens.device)
+        with forwards_replaced(stand_ins), self.backend.hooked(hooks):
             logits = model(
                 tokens[None],
                 position_ids=positions[None],
@@ -214,7 +214,7 @@ class TreePass:
         return z, pattern
 
     def _tensor(self, values: Any) -> Int[Tensor, "..."]:
-        return torch.as_tensor(values, dtype=torch.long, device=self.lens.device)
+        return torch.as_tensor(values, dtype=torch.long, device=self.backend.device)
 
 
 def _grow(prompts: Sequence[Tokens]) -> tuple[list[tuple[int, int, int]], Int[np.ndarray, "row pos"]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import StrEnum
 
-from metalocus.model.lens import Lens
+from metalocus.backends.backend import Backend
 from metalocus.sites import RESIDUAL_KINDS, kind_of
 
 
@@ -22,17 +22,17 @@ _CACHED_FAMILIES = _TREE_FAMILIES | {"bloom", "gpt_neo"}  # not MPT, whose 3.9 b
 _TREE_SITES = {*RESIDUAL_KINDS, "resid_pre", "resid_mid", "attn_out", "mlp_out"}
 
 
-def choose_path(lens: Lens, sites: Sequence[str], longest: int) -> Path:
+def choose_path(backend: Backend, sites: Sequence[str], longest: int) -> Path:
     """The fastest exact path for a text that may grow to `longest` tokens."""
-    if lens.foreign_hooks:  # a hook on resid[:, -1] must see the prompt as its author expects
+    if backend.foreign_hooks:  # a hook on resid[:, -1] must see the prompt as its author expects
         return Path.UNCACHED
-    if not lens.is_bridge:
+    if not backend.is_bridge:
         return Path.CACHED
-    config = lens.config
-    if lens.family not in _CACHED_FAMILIES or longest > _rope_limit(config):
+    config = backend.config
+    if backend.family not in _CACHED_FAMILIES or longest > _rope_limit(config):
         return Path.UNCACHED
     on_tree = (
-        lens.family in _TREE_FAMILIES
+        backend.family in _TREE_FAMILIES
         and longest <= (getattr(config, "sliding_window", None) or longest)
         and getattr(config, "scale_attn_weights", True)
         and not getattr(config, "scale_attn_by_inverse_layer_idx", False)

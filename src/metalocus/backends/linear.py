@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from metalocus.model.lens import Lens, forwards_replaced
+from metalocus.backends.backend import Backend, forwards_replaced
 
 # oneDNN and PyTorch each keep up to 1,024 compiled products, one for each shape. Every batch brings new shapes, so
 # the default lets memory grow by hundreds of MB over a run. Both read their setting at their first product.
@@ -20,9 +20,9 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "64")
 
 
-def fast_linear(lens: Lens) -> AbstractContextManager[None]:
+def fast_linear(backend: Backend) -> AbstractContextManager[None]:
     if not (
-        lens.device.type == "cpu"
+        backend.device.type == "cpu"
         and torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -31,7 +31,7 @@ def fast_linear(lens: Lens) -> AbstractContextManager[None]:
     return forwards_replaced(
         {
             module: partial(_linear, module)
-            for module in lens.modules
+            for module in backend.modules
             if type(module) is nn.Linear
             and "forward" not in module.__dict__
             and module.weight.dtype == torch.float32

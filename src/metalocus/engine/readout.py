@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from metalocus.backends.backend import Hook
 from metalocus.errors import InputError
-from metalocus.model.lens import Hook
 
 WINDOW = 3  # w in the paper's equation 3
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
@@ -15,10 +15,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from metalocus.errors import InputError, warn
-from metalocus.model.lens import Lens
-from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt, default_prompt
-from metalocus.questions.question import Question
 
 Tokens = Int[np.ndarray, " pos"]
 _MARK = "\U000f0000"  # a private-use character that hides a special token's text from the tokenizer
@@ -26,11 +23,16 @@ _MARK = "\U000f0000"  # a private-use character that hides a special token's tex
 _TODAY, _DAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)"""), datetime(2024, 7, 26)
 
 
-def to_tokens(model: Any, question: str | Question, prompt: Prompt | None = None) -> Int[Tensor, "1 pos"]:
-    """The exact input that metalocus gives `model` for `question`."""
-    lens = Lens(model)
-    (tokens,) = Renderer(lens, prompt).encode([q.text for q in as_questions([question])])
-    return torch.from_numpy(tokens).long()[None].to(lens.device)
+@dataclass(frozen=True)
+class TextModel:
+    """What writing a prompt needs to know of a model."""
+
+    name: str
+    tokenizer: Any
+    n_ctx: int
+    revision: str | None
+    end_ids: frozenset[int]
+    """Every end-of-text id that the model declares."""
 
 
 def shared_length(a: Tokens, b: Tokens) -> int:
@@ -42,16 +44,16 @@ def shared_length(a: Tokens, b: Tokens) -> int:
 class Renderer:
     """A prompt as one model's tokenizer writes it."""
 
-    def __init__(self, lens: Lens, prompt: Prompt | None) -> None:
+    def __init__(self, model: TextModel, prompt: Prompt | None) -> None:
         if not isinstance(prompt, Prompt | None):
             raise InputError(f"prompt must be a Prompt, such as Prompt(template=...), not {type(prompt).__name__}.")
-        self.lens = lens
-        self.tokenizer = lens.tokenizer
+        self.model = model
+        self.tokenizer = model.tokenizer
         has_template = bool(getattr(self.tokenizer, "chat_template", None))
         self.prompt = prompt or default_prompt(chat=has_template)
         self.chat = has_template if self.prompt.chat is None else self.prompt.chat
         if self.chat and not has_template:
-            raise InputError(f"{lens.name} has no chat template. Use Prompt(chat=False), or leave prompt out.")
+            raise InputError(f"{model.name} has no chat template. Use Prompt(chat=False), or leave prompt out.")
         special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile(
             "(" + "|".join(map(re.escape, sorted(special, key=len)[::-1])) + ")" if special else "(?!)"
@@ -79,11 +81,11 @@ class Renderer:
         for start in range(0, len(questions), 256):
             encoded += self._tokenize([self._render(question) for question in questions[start : start + 256]])
         for number, (question, tokens) in enumerate(zip(questions, encoded, strict=True)):
-            if not 0 < len(tokens) <= self.lens.n_ctx - room:
+            if not 0 < len(tokens) <= self.model.n_ctx - room:
                 raise InputError(
                     f"Question {number} ({question[:40]!r}) is {len(tokens):,} tokens with its prompt"
                     + (f", plus {room} for the answer" if room else "")
-                    + f", but the context length of {self.lens.name} is {self.lens.n_ctx:,}. "
+                    + f", but the context length of {self.model.name} is {self.model.n_ctx:,}. "
                     "Shorten the question or the prompt" + (", or lower max_new_tokens." if room else ".")
                 )
         return encoded
@@ -98,18 +100,18 @@ class Renderer:
     def warn_if_thinking(self) -> None:
         if self.chat and re.search(r"<think\w*>\s*$", self._render("A")):
             warn(
-                f"The chat template of {self.lens.name} opens a thinking block that cannot be turned off, so the "
+                f"The chat template of {self.model.name} opens a thinking block that cannot be turned off, so the "
                 "first token is not the answer's. Use Prompt(chat=False) with examples."
             )
 
     def _render(self, question: str, reply: str | None = None) -> str:
         prompt = self.prompt
-        last = prompt._fill(self._special.sub(lambda match: _MARK.join(match[0]), question))
+        last = prompt.fill(self._special.sub(lambda match: _MARK.join(match[0]), question))
         if not self.chat:
             space = "" if prompt.template[-1].isspace() else " "
-            shots = [prompt._fill(asked) + space + answer for asked, answer in prompt.examples]
+            shots = [prompt.fill(asked) + space + answer for asked, answer in prompt.examples]
             return "\n\n".join([*filter(None, [prompt.system]), *shots, last])
-        turns = [text for asked, answer in prompt.examples for text in (prompt._fill(asked), answer)]
+        turns = [text for asked, answer in prompt.examples for text in (prompt.fill(asked), answer)]
         turns += [last] if reply is None else [last, reply]
         messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
         if prompt.system and self._takes_system:
@@ -138,7 +140,7 @@ class Renderer:
             return False
 
     def _tokenize(self, texts: list[str]) -> list[Tokens]:
-        start = [] if self.chat else _start_tokens(self.tokenizer, self.lens.revision)
+        start = [] if self.chat else _start_tokens(self.tokenizer, self.model.revision)
         encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         for i, text in enumerate(texts):
             if _MARK in text:  # odd pieces are the template's own special tokens
@@ -156,9 +158,7 @@ class Renderer:
     @cached_property
     def stop_ids(self) -> list[int]:
         """Every end-of-text id that the model declares, and the token with which its template ends a reply."""
-        generation = getattr(self.lens.core, "generation_config", None)
-        declared = [getattr(source, "eos_token_id", None) for source in (self.tokenizer, self.lens.config, generation)]
-        ids = {int(token) for value in declared if value is not None for token in np.ravel(value)}
+        ids = set(self.model.end_ids)
         if self.chat and (end := self._special.search(self._render("A", reply=_MARK).partition(_MARK)[2])):
             ids.add(self.tokenizer.convert_tokens_to_ids(end[0]))
         return sorted(ids)

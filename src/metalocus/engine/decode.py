@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from metalocus.model.readout import Distribution, Pass, distribution
-from metalocus.model.runner import Runner
+from metalocus.engine.readout import Distribution, Pass, distribution
+from metalocus.engine.session import Session
 
 # Finding the finished rows makes the host wait for an accelerator, so there they ride along for a few steps.
 DROP_EVERY = {"cpu": 1}
@@ -29,7 +29,7 @@ class Answers:
 
 
 def decode(
-    runner: Runner,
+    session: Session,
     run: Pass,
     first: Distribution,
     max_new_tokens: int,
@@ -38,8 +38,8 @@ def decode(
     keep_states: bool = True,
 ) -> Answers:
     """Answer the `wanted` rows; the others cost nothing and get no tokens."""
-    device, n = runner.lens.device, len(first.entropy)
-    ends_turn, has_break, ends_line, has_text = runner.text.stop_tables(run.first.logits.shape[-1]).to(device)
+    device, n = session.backend.device, len(first.entropy)
+    ends_turn, has_break, ends_line, has_text = session.text.stop_tables(run.first.logits.shape[-1]).to(device)
     rows = torch.as_tensor(np.arange(n) if wanted is None else np.flatnonzero(wanted), device=device)
     ids = torch.full((n, max_new_tokens), -1, device=device)
     scores = torch.zeros(2, n, max_new_tokens, device=device)
@@ -66,13 +66,13 @@ def decode(
         now = distribution(after.logits)
         token, logprob, entropy = now.top_ids[:, 0], now.top_logprob[:, 0], now.entropy
 
-    runner.check_finite(scores, *states.values())
+    session.check_finite(scores, *states.values())
     tokens = [[token for token in row if token >= 0] for row in ids.tolist()]
     logprobs, entropies = ([row[: len(t)] for row, t in zip(part, tokens, strict=True)] for part in scores.tolist())
     ended = stopped.tolist()
     stop = [
-        "length" if not done else "end_of_turn" if row[-1] in runner.text.stop_ids else "line_end"
+        "length" if not done else "end_of_turn" if row[-1] in session.text.stop_ids else "line_end"
         for row, done in zip(tokens, ended, strict=True)
     ]
     counts = [len(row) - done for row, done in zip(tokens, ended, strict=True)]
-    return Answers([runner.text.answer(row) for row in tokens], stop, counts, tokens, logprobs, entropies, states)
+    return Answers([session.text.answer(row) for row in tokens], stop, counts, tokens, logprobs, entropies, states)

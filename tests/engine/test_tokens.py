@@ -5,7 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 import metalocus as ml
-from metalocus.model.readout import distribution
+from metalocus.engine.readout import distribution
 from tests import zoo
 
 PROMPT = ml.Prompt("Q: {question} {other}", "Be brief.", [("One?", "1")])

@@ -10,13 +10,13 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
-    """This process's place among the others. `Team()` works alone."""
+class Workers:
+    """This process's place among the others. `Workers()` works alone."""
 
     state: Any = None
 
     @classmethod
-    def launched(cls, device: str | None) -> "Team":
+    def launched(cls, device: str | None) -> "Workers":
         """Join the launcher's other processes, if there are any."""
         if int(os.environ.get("WORLD_SIZE", "1")) == 1:
             return cls()

@@ -1,26 +1,24 @@
 """One face for `TransformerBridge` and `HookedTransformer`, and temporary changes that are always undone."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-import xxhash
 from torch import Tensor, nn
 
+from metalocus.backends.load import check_decoder_only
 from metalocus.errors import InputError, ModelError
-from metalocus.model.load import check_decoder_only
+from metalocus.text.render import TextModel
 
 Hook = Callable[[Tensor], Tensor | None]
-_fingerprints: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
 
 
-class Lens:
-    """What the rest of `model/` needs to know about a user's model. Making one changes nothing."""
+class Backend:
+    """What the engine needs to know about a user's model. Making one changes nothing."""
 
     def __init__(self, model: Any) -> None:
         classes = {cls.__name__ for cls in type(model).__mro__}
@@ -60,6 +58,13 @@ class Lens:
         """Every module with its name. A bridge keeps the model that it wraps outside its own tree."""
         return {module: name for root in (self.core, self.model) for name, module in root.named_modules()}
 
+    @property
+    def text_model(self) -> TextModel:
+        generation = getattr(self.core, "generation_config", None)
+        declared = [getattr(source, "eos_token_id", None) for source in (self.tokenizer, self.config, generation)]
+        end_ids = {int(token) for value in declared if value is not None for token in np.ravel(value)}
+        return TextModel(self.name, self.tokenizer, self.n_ctx, self.revision, frozenset(end_ids))
+
     def point(self, name: str) -> nn.Module:
         if name not in self.points:
             raise InputError(f"{self.name} has no hook named {name!r}. model.hook_dict lists the names.")
@@ -74,26 +79,6 @@ class Lens:
             for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
             if not _is_plumbing(hook)
         )
-
-    def fingerprint(self, *, reuse: bool = False) -> str:
-        """A hash of every weight, the same on any device.
-
-        With `reuse`, the last hash stands while no tensor has been replaced or written through autograd's
-        knowledge and a sample of each is unchanged, which saves reading the whole model for each question.
-        """
-        weights = list(self.core.named_parameters())
-        state = [(w.data_ptr(), 0 if w.is_inference() else w._version) for _, w in weights]
-        samples = [w.detach().flatten()[:: w.numel() // 8 + 1].to(self.device) for _, w in weights if not w.is_meta]
-        key = (state, _digest(torch.cat(samples)) if samples else self.name)
-        if not (reuse and self.model in _fingerprints and _fingerprints[self.model][0] == key):
-            # Module names differ between TransformerLens versions, as do the zero biases that it adds.
-            parts = {
-                "/".join(re.findall(r"\.(\d+)\.", name)) + (self.name if w.is_meta else _digest(w))
-                for name, w in weights
-                if w.is_meta or w.ndim > 1 or w.any()
-            }
-            _fingerprints[self.model] = key, xxhash.xxh3_128_hexdigest(" ".join(sorted(parts)).encode())
-        return _fingerprints[self.model][1]
 
     @contextmanager
     def hooked(self, hooks: Iterable[tuple[str, Hook]]) -> Iterator[None]:
@@ -139,7 +124,3 @@ def _is_plumbing(hook: Callable[..., Any]) -> bool:
         inner = inspect.getclosurevars(hook).nonlocals.get("hook")
         return getattr(inner, "__module__", None) == "transformer_lens.model_bridge.component_setup"
     return home.startswith(("transformer_lens.model_bridge", "transformers.", "accelerate."))
-
-
-def _digest(tensor: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -6,30 +6,32 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from metalocus.backends.backend import Backend
+from metalocus.backends.families import Path, choose_path
+from metalocus.backends.linear import fast_linear
+from metalocus.engine.plain import PlainPass
+from metalocus.engine.readout import Pass
+from metalocus.engine.tree import TreePass
 from metalocus.errors import ModelError, checked_count
-from metalocus.model.lens import Lens
-from metalocus.model.linear import fast_linear
-from metalocus.model.paths import Path, choose_path
-from metalocus.model.plain import PlainPass
-from metalocus.model.readout import Pass
-from metalocus.model.text import Renderer, Tokens, shared_length
-from metalocus.model.tree import TreePass
+from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
+from metalocus.questions.question import Question
+from metalocus.text.render import Renderer, Tokens, shared_length
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Runner:
+class Session:
     """One model and one prompt, for the length of one call."""
 
     def __init__(self, model: Any, prompt: Prompt | None, token_budget: int | None = None) -> None:
-        self.lens = Lens(model)
-        self.text = Renderer(self.lens, prompt)
-        self.budget = _budget(self.lens) if token_budget is None else checked_count(token_budget, "token_budget")
+        self.backend = Backend(model)
+        self.text = Renderer(self.backend.text_model, prompt)
+        self.budget = _budget(self.backend) if token_budget is None else checked_count(token_budget, "token_budget")
         self._prefixes: dict[tuple[Path, bool], Any] = {}
         self._shrunk = 1.0  # the share of a planned batch that memory allows
 
@@ -39,7 +41,7 @@ class Runner:
 
     def cost(self, prompt: Tokens, sites: Sequence[str], room: int) -> int:
         """The tokens whose keys and values a batch must hold for this prompt."""
-        on_tree = choose_path(self.lens, sites, len(prompt) + room) is Path.TREE
+        on_tree = choose_path(self.backend, sites, len(prompt) + room) is Path.TREE
         return len(prompt) + room - (self.n_shared(prompt) if on_tree else 0)
 
     def batches(self, items: Sequence[T], costs: Sequence[int]) -> list[list[T]]:
@@ -62,7 +64,7 @@ class Runner:
                 parts += [part[len(part) // 2 :], part[: len(part) // 2]]
                 continue
             try:
-                with self.lens.evaluating(), fast_linear(self.lens):
+                with self.backend.evaluating(), fast_linear(self.backend):
                     result = work(part)
             except (RuntimeError, MemoryError) as error:
                 if not _out_of_memory(error):
@@ -87,8 +89,8 @@ class Runner:
         """Run `prompts`, in as few groups as their paths allow. Yields each group's indices and its pass."""
         groups: dict[tuple[Path, int], list[int]] = defaultdict(list)
         for index, prompt in enumerate(prompts):
-            path = choose_path(self.lens, sites, len(prompt) + room)
-            groups[path, index if self.lens.foreign_hooks else 0 if path is Path.TREE else len(prompt)].append(index)
+            path = choose_path(self.backend, sites, len(prompt) + room)
+            groups[path, index if self.backend.foreign_hooks else 0 if path is Path.TREE else len(prompt)].append(index)
         for (path, _), members in groups.items():
             group = [prompts[index] for index in members]
             shared = 0 if path is Path.UNCACHED else min(map(self.n_shared, group))
@@ -107,24 +109,33 @@ class Runner:
 
     def _pass(self, path: Path, prompts: list[Tokens], room: int, **options: Any) -> Pass:
         if path is Path.TREE:
-            return TreePass(self.lens, prompts, room=room, budget=self.budget, **options)
-        return PlainPass(self.lens, prompts, cached=path is Path.CACHED, budget=self.budget, **options)
+            return TreePass(self.backend, prompts, room=room, budget=self.budget, **options)
+        return PlainPass(self.backend, prompts, cached=path is Path.CACHED, budget=self.budget, **options)
 
     def check_finite(self, *tensors: Float[Tensor, "..."]) -> None:
         if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
             raise ModelError(
-                f"{self.lens.name} gave NaN or infinite values in {self.lens.dtype}, so nothing from this batch was "
+                f"{self.backend.name} gave NaN or infinite values in {self.backend.dtype}, so nothing from this batch was "
                 "kept. Load it with dtype='float32' (or 'bfloat16' in place of float16), and check its weights and "
                 "any hooks."
             )
 
 
-def _budget(lens: Lens) -> int:
+def to_tokens(model: Any, question: str | Question, prompt: Prompt | None = None) -> Int[Tensor, "1 pos"]:
+    """The exact input that metalocus gives `model` for `question`."""
+    backend = Backend(model)
+    (tokens,) = Renderer(backend.text_model, prompt).encode([q.text for q in as_questions([question])])
+    return torch.from_numpy(tokens).long()[None].to(backend.device)
+
+
+def _budget(backend: Backend) -> int:
     """Tokens in a batch. It depends on the device's size, not on what is free, so a resumed run repeats its batches."""
-    if lens.device.type != "cuda":
+    if backend.device.type != "cuda":
         return 4096
-    per_token = lens.dtype.itemsize * lens.d_model * (2 * lens.n_layers + 40)  # keys, values and one block's work
-    return int(min(32768, max(1024, torch.cuda.get_device_properties(lens.device).total_memory / 8 // per_token)))
+    per_token = (
+        backend.dtype.itemsize * backend.d_model * (2 * backend.n_layers + 40)
+    )  # keys, values and one block's work
+    return int(min(32768, max(1024, torch.cuda.get_device_properties(backend.device).total_memory / 8 // per_token)))
 
 
 def _out_of_memory(error: Exception) -> bool:

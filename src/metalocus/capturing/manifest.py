@@ -1,0 +1,31 @@
+"""How a capture is being made, to store with it or to compare with what is stored."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from metalocus.backends.identity import fingerprint
+from metalocus.cache.store import Manifest
+from metalocus.engine.session import Session
+
+
+def manifest_of(session: Session, sites: Sequence[str], max_new_tokens: int, *, quick: bool = False) -> Manifest:
+    backend, text = session.backend, session.text
+    packages = ("metalocus", "transformer-lens", "transformers", "torch")
+    return Manifest(
+        model=backend.name,
+        fingerprint=fingerprint(backend, reuse=quick),
+        dtype=str(backend.dtype).removeprefix("torch."),
+        prompt=text.prompt,
+        chat=text.chat,
+        rendering=text.digest,
+        max_new_tokens=max_new_tokens,
+        stop_ids=text.stop_ids,
+        sites=list(sites),
+        user_hooks=backend.foreign_hooks,
+        n_layers=backend.n_layers,
+        n_heads=backend.n_heads,
+        d_model=backend.d_model,
+        device=backend.device.type,
+        revision=backend.revision,
+        versions={} if quick else {name: version(name) for name in packages},
+    )

@@ -1,0 +1,24 @@
+"""`metalocus compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+def compare(
+    folders: Annotated[list[Path], Argument(help="Runs or caches. The first is the reference.")],
+    out: Annotated[Path, Option(help="The file to write.")] = Path("comparison.html"),
+) -> None:
+    """Set several runs on one axis of relative depth."""
+    from metalocus.files import write_atomically
+    from metalocus.study.compare import compare
+    from metalocus.study.run import open_run
+    from metalocus.views.display import page_html
+
+    names = [path.parent.name if path.name == "cache" else path.name for path in map(Path.resolve, folders)]
+    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    comparison = compare({name: open_run(folder)[0] for name, folder in zip(names, folders, strict=True)})
+    write_atomically(out, page_html(", ".join(names), comparison.html()).encode())
+    typer.echo(f"{comparison}\n\nWrote {out}.")

@@ -1,0 +1,19 @@
+"""`metalocus report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+def report(
+    folder: Annotated[Path, Argument(help="What `metalocus run` wrote, or a cache.")],
+    out: Annotated[Path | None, Option(help="The file to write. [default: FOLDER/report.html]")] = None,
+) -> None:
+    """Remake a run's report, without the model."""
+    from metalocus.study.run import reopen_study
+
+    out = out or folder / "report.html"
+    reopen_study(folder).write_page(out)
+    typer.echo(f"Wrote {out}.")

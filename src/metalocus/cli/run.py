@@ -1,0 +1,50 @@
+"""`metalocus run`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from metalocus.cli.options import Device, DeviceMap
+
+
+def run(
+    model: Annotated[
+        str, Option(help="A name on the Hugging Face Hub, or a folder.")
+    ] = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    questions: Annotated[str, Option(help="'facts', 'triviaqa' or a question file.")] = "facts",
+    limit: Annotated[int | None, Option(help="Ask a random sample of this size.")] = None,
+    out: Annotated[Path | None, Option(help="The folder to write. [default: runs/MODEL-QUESTIONS]")] = None,
+    seed: Annotated[int, Option(help="Of the sample, the split, the pairs and the tests.")] = 0,
+    question_column: Annotated[str | None, Option(help="If the file's name for it is unusual.")] = None,
+    answers_column: Annotated[str | None, Option(help="Likewise.")] = None,
+    category_column: Annotated[str | None, Option(help="Likewise.")] = None,
+    prompt: Annotated[
+        str | None, Option(help="'default', 'bare', a template with {question}, or a .json file of Prompt's fields.")
+    ] = None,
+    max_new_tokens: Annotated[int, Option(help="Longer answers are cut off.")] = 16,
+    hooks: Annotated[str | None, Option(help="More sites to keep, such as hook_mlp_out,hook_attn_out.")] = None,
+    pairs: Annotated[str, Option(help="How many pairs to patch, or a file of pairs.")] = "100",
+    layers: Annotated[str | None, Option(help="Blocks to patch, such as 19,20, or 'all'. [default: 20]")] = None,
+    coverage: Annotated[float | None, Option(help="Fit abstainers to answer this share of questions.")] = None,
+    risk: Annotated[float | None, Option(help="Fit abstainers to be wrong in at most this share of answers.")] = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    dtype: Annotated[
+        str | None, Option(help="float32, bfloat16 or float16. [default: bfloat16 on CUDA, else float32]")
+    ] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of the model.")] = None,
+    token_budget: Annotated[int | None, Option(help="Tokens in a batch. [default: by device]")] = None,
+) -> None:
+    """Run the five experiments and judge the paper's claims. The same command resumes an interrupted run."""
+    flags = {name: value for name, value in locals().items() if name != "out"}
+    from metalocus.study.run import Options, run_study
+
+    out = out or Path("runs") / re.sub(r"[^\w.-]", "_", f"{Path(model).name}-{Path(questions).stem}")
+    if study := run_study(Options(**flags), out):
+        typer.echo("\n\n".join(map(str, ["", study.cache, *study.claims])))
+        if len(methods := study.methods):
+            typer.echo(f"\nAbstainers, fitted on one half and tested on the other:\n{methods.to_string(index=False)}")
+        typer.echo(f"\nWrote {out / 'report.html'}, with results.json and cache/ beside it.")
