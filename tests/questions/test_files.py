@@ -184,6 +184,15 @@ def test_keywords_name_columns(save):
         load_questions(path, question="Frage", answers="Lösung")
 
 
+def test_a_group_column_is_read_only_when_named(save):
+    path = save("question,answer,group,topic\nA?,x,07,art\nB?,y,,art\n")
+    assert [(q.group, q.extra) for q in load_questions(path)] == [(None, {"group": "07"}), (None, {"group": None})]
+    assert [(q.group, q.extra) for q in load_questions(path, group="Group")] == [("07", {}), (None, {})]
+    assert {(q.group, q.category) for q in load_questions(path, group="topic")} == {("art", "art")}
+    with pytest.raises(InputError, match="no column 'family'"):
+        load_questions(path, group="family")
+
+
 REFUSED = {
     "comma.csv": ("question,answer\nA?,x\nIn 1990, who?,y\n", "line 3 has 3 cells"),
     "quote.csv": ('question,answer\n"A?,x\nB?,y\n', "line 2: a double quote"),

@@ -44,6 +44,7 @@ def load_questions(
     answers: str | Sequence[str] | None = None,
     category: str | None = None,
     id: str | None = None,
+    group: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> list[Question]:
@@ -57,6 +58,7 @@ def load_questions(
         answers: The column, or columns, of gold answers.
         category: The column of categories.
         id: The column of ids.
+        group: The column that marks questions as one unit in the statistics. It is read only when named.
         encoding: For text that is not UTF-8, UTF-16 or Windows-1252.
         sheet: The sheet of a workbook that has several.
     """
@@ -74,8 +76,9 @@ def load_questions(
     if answers is None and gold and key(gold[0]) == "a" and any(key(column) == "b" for column in table.columns):
         raise InputError(f"{table.name} has the columns A and B, like a list of choices. Pass answers='the right one'.")
     kinds, ids = layout.find(table, "category"), layout.find(table, "id")
-    extras = other_columns(table, [text, *gold, *kinds, *ids])
-    questions = build_questions(table, text, answers=gold, category=kinds, id=ids, extras=extras)
+    groups = [] if group is None else [table.column(str(group), "group")]
+    extras = other_columns(table, [text, *gold, *kinds, *ids, *groups])
+    questions = build_questions(table, text, answers=gold, category=kinds, id=ids, group=groups, extras=extras)
     if not gold and answers is None and extras[0]:
         others = list(extras[0])[:10]
         warn(f"{table.name} has no 'answer' column, so nothing is graded. If it is one of {others}, pass answers=.")

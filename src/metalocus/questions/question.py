@@ -21,6 +21,7 @@ class Question:
         category: The kind of question. Groups are compared within categories.
         id: Your own name for the question.
         extra: A file's other columns, which reach `Cache.frame`.
+        group: Questions of one group, such as rewordings of one another, are one unit in the statistics.
     """
 
     text: str
@@ -28,6 +29,7 @@ class Question:
     category: str | None = None
     id: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    group: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
@@ -40,6 +42,7 @@ class Question:
         object.__setattr__(self, "aliases", _aliases(self.aliases))
         object.__setattr__(self, "category", None if self.category is None else _text(self.category, "A category"))
         object.__setattr__(self, "id", None if self.id is None else _text(self.id, "An id"))
+        object.__setattr__(self, "group", None if self.group is None else _text(self.group, "A group"))
         object.__setattr__(self, "extra", dict(self.extra))
 
 

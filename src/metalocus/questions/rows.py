@@ -20,14 +20,15 @@ def build_questions(
     category: Sequence[str],
     id: Sequence[str],
     extras: Sequence[dict[str, Any]],
+    group: Sequence[str] = (),
 ) -> list[Question]:
     """A question for each row. Each role is given as the columns that play it, which may be none."""
     questions = []
     for (number, cells), extra in zip(table.rows, extras, strict=True):
         try:
             aliases = dict.fromkeys(alias for column in answers for alias in as_aliases(cells.get(column)))
-            kind, name = (as_text(cells.get(columns[0])) if columns else None for columns in (category, id))
-            questions.append(Question(as_question_text(cells.get(text)), tuple(aliases), kind, name, extra))
+            kind, name, unit = (as_text(cells.get(role[0])) if role else None for role in (category, id, group))
+            questions.append(Question(as_question_text(cells.get(text)), tuple(aliases), kind, name, extra, group=unit))
         except InputError as error:
             raise InputError(f"{table.place(number)}: {error}") from None
     if answers:

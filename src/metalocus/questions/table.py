@@ -33,6 +33,13 @@ class Table:
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
 
+    def column(self, name: str, role: str) -> str:
+        """The column that the user named for a role."""
+        found = [name] if name in self.columns else [column for column in self.columns if key(column) == key(name)]
+        if len(found) != 1:
+            raise InputError(f"{self.name} has no column {name!r}. Set {role}= to one of {_listed(self.columns)}.")
+        return found[0]
+
 
 def check_size(name: str, size: int, limit: int, unit: str) -> None:
     if size > limit:
@@ -74,7 +81,7 @@ class Layout:
         With `rivals`, two columns that could both play the role are an error.
         """
         if named := self._named(role):
-            return [self._exact(table, role, name) for name in named]
+            return [table.column(name, role) for name in named]
         if self.chosen.get(role) is not None:
             return []
         taken = {key(name) for other in self.roles for name in self._named(other)}
@@ -101,12 +108,6 @@ class Layout:
         return (
             [] if chosen is None else [str(name) for name in (chosen if isinstance(chosen, list | tuple) else [chosen])]
         )
-
-    def _exact(self, table: Table, role: str, name: str) -> str:
-        found = [name] if name in table.columns else [column for column in table.columns if key(column) == key(name)]
-        if len(found) != 1:
-            raise InputError(f"{table.name} has no column {name!r}. Set {role}= to one of {_listed(table.columns)}.")
-        return found[0]
 
 
 def _listed(columns: Sequence[str]) -> str:
