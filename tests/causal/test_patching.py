@@ -5,7 +5,8 @@ import torch
 from scipy import stats
 
 import metalocus as ml
-from metalocus.causal.patch_result import CONTROLS, beaten, summarise
+from metalocus.causal.patch_finding import beaten
+from metalocus.causal.patch_result import CONTROLS, summarise
 from metalocus.study.verdicts import _patching
 from tests import synthetic
 
@@ -89,6 +90,7 @@ def test_the_papers_statistics_equal_scipys(sweep):
         (-1, -1, "not detected", "not shown to go beyond unknown_donor"),
         (0, 0, "not detected", "no detectable change"),
         (1, 0, "reversed", "raises entropy"),
+        (1, 1, "not detected", "not shown to go beyond unknown_donor"),
     ],
 )
 def test_the_verdict_needs_a_fall_beyond_the_controls(patch, control, verdict, words):
@@ -124,6 +126,19 @@ def test_the_last_block_never_beats_the_matched_donor(sweep):
     assert not beaten(sweep.tests.assign(beyond_p_adjusted=0, beyond_high=sweep.tests.beyond), 2)[
         "matched_unknown_donor"
     ]
+
+
+def test_the_last_block_is_never_the_finding(model):
+    entropy = ml.capture(model, [text for pair in PAIRS for text in pair], prompt=BARE, max_new_tokens=1).frame
+    ranked = entropy.sort_values("entropy").question.tolist()
+    pairs = list(zip(ranked[:8], ranked[8:], strict=True))
+    result = ml.patch_sweep(model, pairs, layers="all", alphas=[0, 1], prompt=BARE)
+    assert result.tests.query("condition == 'known_donor' and layer == 2").eval("p <= 0.05 and change < 0").item()
+    assert result.layer != 2
+    assert "by construction" in str(result)
+    alone = ml.patch_sweep(model, pairs, layers=2, alphas=[0, 1], prompt=BARE)
+    assert "lowers" not in str(alone)
+    assert _patching(alone)[0] == "not testable"
 
 
 def test_a_control_that_the_pairs_cannot_supply_is_reported(model):

@@ -1,4 +1,4 @@
-"""The tests on a patch sweep's rows, and its finding."""
+"""The tests on a patch sweep's rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,16 +9,13 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from scipy import stats
 
-from metalocus.analysis.result import Result, blocks_in_words
+from metalocus.analysis.result import Result
+from metalocus.causal.patch_finding import MATCHED, RIVALS, ROUNDING, change_of, finding, headline, rows_of
 from metalocus.errors import InputError
-from metalocus.stats import LEVEL, Effect, cell_means, paired_means, proportion_interval, ratio, seeded
+from metalocus.stats import Effect, cell_means, paired_means, proportion_interval, ratio, seeded
 from metalocus.views.interventions import PATCH, patch_curves_figure, patch_map_figure
 
 CONTROLS = ("noise", "unknown_donor", "matched_unknown_donor", "random_direction", "reverse", "norm_only")
-RIVALS = CONTROLS[:4]  # a confidence signal must lower entropy more than each of these does
-MATCHED = "matched_unknown_donor"
-FEWEST_PAIRS = 6  # with fewer, no two-sided test over pairs can reach 0.05
-ROUNDING = 1e-4  # nats; smaller changes are float32 noise, which a test must not count
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -31,7 +28,8 @@ class PatchSweep(Result):
     """Means over pairs for each layer, condition and alpha."""
     pairs: pd.DataFrame
     layer: int
-    """The block that the finding is about: where entropy falls most, of those that beat the controls if any do."""
+    """The block that the finding is about: where entropy falls most, of those that beat the controls if any do.
+    It is the model's last block only if no other was patched."""
     effect: Effect
     """The mean change in entropy there, in nats."""
     unavailable: tuple[str, ...]
@@ -79,13 +77,12 @@ def summarise(
 
     curves = cell_means(frame, ["layer", "condition", "alpha"], ["entropy", "change", "p_donor", "p_recipient"])
 
-    patch = tests[tests["condition"] == PATCH].set_index("layer")
     gap = _donor_gap(last)
     tests["donor_gap"] = np.where(tests["condition"] == MATCHED, gap.mean(), np.nan)
-    falls = patch.index[(patch["p_adjusted"] <= LEVEL) & (patch["change"] < 0)]
-    clean = [layer for layer in falls if all(beaten(tests, layer).values())]
-    layer = int(patch.loc[clean or patch.index, "change"].idxmin())
-    top = patch.loc[layer]
+    final = frame["layer"][frame["hf_index"].isna()] if "hf_index" in frame else []  # the last block has no hf_index
+    tests["by_construction"] = tests["layer"].isin(final)
+    layer = headline(tests)
+    top = rows_of(tests, PATCH).loc[layer]
     unavailable = tuple(name for name in controls if name not in ends)
     caveats = [
         f"The paper's statistics at block {layer}: Spearman ρ = {top['spearman']:.2f} and monotonicity "
@@ -104,28 +101,16 @@ def summarise(
         )
     return PatchSweep(
         frame=frame,
-        finding=" ".join([_finding(tests, layer, names, frame["alpha"].max()), *notes]),
+        finding=" ".join([finding(tests, layer, names, frame["alpha"].max()), *notes]),
         caveats=tuple(caveats),
         tests=tests,
         curves=curves,
         pairs=pairs,
         layer=layer,
-        effect=_change(top),
+        effect=change_of(top),
         unavailable=unavailable,
         notes=tuple(notes),
     )
-
-
-def beaten(tests: pd.DataFrame, layer: int) -> dict[str, bool]:
-    """For each rival control that ran, whether the patch lowers entropy more than it does.
-
-    Matched donors are a little less certain than the Known ones, and a late patch passes that gap on whole.
-    """
-    rivals = tests[(tests["layer"] == layer) & tests["condition"].isin(RIVALS)]
-    return {
-        row.condition: bool(row.beyond_p_adjusted <= LEVEL and row.beyond_high < -np.fmax(row.donor_gap, 0) - ROUNDING)
-        for row in rivals.itertuples()
-    }
 
 
 def _donor_gap(rows: pd.DataFrame) -> pd.Series:
@@ -167,46 +152,3 @@ def _monotone_p(curve: Float[np.ndarray, " alpha"], seed: int, draws: int = 10_0
     """How often a shuffled curve has at least as many falling steps."""
     shuffled = seeded(seed).permuted(np.tile(curve, (draws, 1)), axis=1)
     return (1 + ((np.diff(shuffled) < 0).sum(axis=1) >= (np.diff(curve) < 0).sum()).sum()) / (1 + draws)
-
-
-def _change(row: pd.Series) -> Effect:
-    return Effect("change in nats", *(float(row[name]) for name in ("change", "low", "high", "p_adjusted")))
-
-
-def _finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: float) -> str:
-    patch = tests[tests["condition"] == PATCH].set_index("layer")
-    top, moved = patch.loc[layer], patch[patch["p_adjusted"] <= LEVEL]
-    falls = moved.index[moved["change"] < 0]
-    levels = f"from {top['baseline_entropy']:.2f} to {top['entropy']:.2f} nats"
-    lead = f"At block {layer} and α = {alpha:g}, a {names[0]} donor"
-    if top["pairs"] < FEWEST_PAIRS:
-        words = [
-            f"{lead} moves entropy {levels}. A test needs at least {FEWEST_PAIRS} pairs, and there are {top['pairs']}."
-        ]
-    elif layer not in moved.index:
-        words = [f"{lead} makes no detectable change to entropy ({levels}; {_change(top)}; {top['pairs']} pairs)."]
-    else:
-        verb = "lowers" if layer in falls else "raises"
-        words = [f"{lead} {verb} entropy {levels} ({_change(top)}; {top['pairs']} pairs)."]
-    if layer in falls:
-        outcome = beaten(tests, layer)
-        won, lost = (", ".join(name for name in outcome if outcome[name] is side) for side in (True, False))
-        words.append(
-            "No control was run, so the cause is open."
-            if not outcome
-            else f"The fall goes beyond every control that ran ({won})."
-            if not lost
-            else f"The fall is not shown to go beyond {lost}" + (f", though it goes beyond {won}." if won else ".")
-        )
-    if not np.isnan(top["donor_wins"]):
-        words.append(
-            f"The top token becomes the donor's in {top['donor_wins']:.0%} of pairs and stays the recipient's in "
-            f"{top['recipient_wins']:.0%}" + (": the patch transplants the answer." if top["donor_wins"] > 0.5 else ".")
-        )
-    if len(patch) > 1:
-        words.append(
-            f"Over {len(patch)} blocks, entropy falls at {blocks_in_words(falls)} and rises at "
-            f"{blocks_in_words(moved.index[moved['change'] > 0])}; the donor's answer takes over at "
-            f"{blocks_in_words(patch.index[patch['donor_wins'] > 0.5])}."
-        )
-    return " ".join(words)

@@ -9,7 +9,8 @@ from metalocus.abstain.evaluation import Evaluation
 from metalocus.analysis.entropy import EntropyTest
 from metalocus.analysis.locality import HeadLocality
 from metalocus.analysis.variance import VarianceSweep
-from metalocus.causal.patch_result import FEWEST_PAIRS, MATCHED, PatchSweep, beaten
+from metalocus.causal.patch_finding import FEWEST_PAIRS, MATCHED, Outcome, beaten
+from metalocus.causal.patch_result import PatchSweep
 from metalocus.stats import LEVEL, Effect
 from metalocus.study.experiments import Observations
 
@@ -108,12 +109,14 @@ def _abstention(result: Evaluation) -> Judgement:
 
 
 def _patching(result: PatchSweep) -> Judgement:
-    effect = result.effect
+    effect, outcome = result.effect, Outcome.of(result.tests)
     if len(result.pairs) < FEWEST_PAIRS:
         return NOT_TESTABLE, None, result.finding
-    if _significant(effect) and effect.value > 0:
+    if result.tests["by_construction"].all() or (outcome.control is None and _significant(effect)):
+        return NOT_TESTABLE, effect, result.finding
+    if result.layer in outcome.rises:
         return REVERSED, effect, result.finding
-    holds = _significant(effect) and all(beaten(result.tests, result.layer).values())
+    holds = result.layer in outcome.falls and all(beaten(result.tests, result.layer).values())
     if holds and MATCHED in result.unavailable:
         return (
             NOT_TESTABLE,

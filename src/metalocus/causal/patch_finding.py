@@ -1,0 +1,130 @@
+"""What a patch sweep's tests show, and the words for it.
+
+Any patch disturbs the model, so a change in entropy counts only where an Unknown donor does not bring it too.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from metalocus.analysis.result import blocks_in_words
+from metalocus.stats import LEVEL, Effect
+from metalocus.views.interventions import PATCH
+
+MATCHED = "matched_unknown_donor"
+DONORS = ("unknown_donor", MATCHED)
+RIVALS = ("noise", *DONORS, "random_direction")  # a confidence signal must lower entropy more than each of these does
+FEWEST_PAIRS = 6  # with fewer, no two-sided test over pairs can reach 0.05
+ROUNDING = 1e-4  # nats; smaller changes are float32 noise, which a test must not count
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Where a Known donor moves entropy, and moves it further that way than an Unknown donor does."""
+
+    falls: list[int]
+    rises: list[int]
+    control: str | None
+    """The Unknown donor that says so. Without one, nothing is shown."""
+
+    @classmethod
+    def of(cls, tests: pd.DataFrame) -> "Outcome":
+        control = next((name for name in DONORS if (tests["condition"] == name).any()), None)
+        if control is None:
+            return cls([], [], None)
+        patch, other = rows_of(tests, PATCH), rows_of(tests, control)
+        shown = (patch["p_adjusted"] <= LEVEL) & (other["beyond_p_adjusted"] <= LEVEL) & ~patch["by_construction"]
+        falls = shown & (patch["change"] < 0) & (other["beyond"] < -ROUNDING)
+        rises = shown & (patch["change"] > 0) & (other["beyond"] > ROUNDING)
+        return cls(patch.index[falls].tolist(), patch.index[rises].tolist(), control)
+
+
+def rows_of(tests: pd.DataFrame, condition: str) -> pd.DataFrame:
+    return tests[tests["condition"] == condition].set_index("layer")
+
+
+def beaten(tests: pd.DataFrame, layer: int) -> dict[str, bool]:
+    """For each rival control that ran, whether the patch lowers entropy more than it does.
+
+    Matched donors are a little less certain than the Known ones, and a late patch passes that gap on whole.
+    """
+    rivals = tests[(tests["layer"] == layer) & tests["condition"].isin(RIVALS)]
+    return {
+        row.condition: bool(row.beyond_p_adjusted <= LEVEL and row.beyond_high < -np.fmax(row.donor_gap, 0) - ROUNDING)
+        for row in rivals.itertuples()
+    }
+
+
+def headline(tests: pd.DataFrame) -> int:
+    """The block with the largest fall among the best supported ones, or else with the largest rise that is shown."""
+    patch, outcome = rows_of(tests, PATCH), Outcome.of(tests)
+    if outcome.rises and not outcome.falls:
+        return int(patch.loc[outcome.rises, "change"].idxmax())
+    beat_all = [layer for layer in outcome.falls if all(beaten(tests, layer).values())]
+    informative = patch.index[~patch["by_construction"]].tolist()
+    return int(patch.loc[beat_all or outcome.falls or informative or patch.index, "change"].idxmin())
+
+
+def change_of(row: pd.Series) -> Effect:
+    return Effect("change in nats", *(float(row[name]) for name in ("change", "low", "high", "p_adjusted")))
+
+
+def finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: float) -> str:
+    patch, outcome = rows_of(tests, PATCH), Outcome.of(tests)
+    top = patch.loc[layer]
+    words = [f"At block {layer} and α = {alpha:g}, a {names[0]} donor {_on_entropy(top, layer, outcome, names)}"]
+    if layer in outcome.falls:
+        words.append(_against_controls(beaten(tests, layer)))
+    if not np.isnan(top["donor_wins"]):
+        words.append(
+            f"The top token becomes the donor's in {top['donor_wins']:.0%} of pairs and stays the recipient's in "
+            f"{top['recipient_wins']:.0%}" + (": the patch transplants the answer." if top["donor_wins"] > 0.5 else ".")
+        )
+    if len(patch) > 1:
+        words.append(_over_blocks(patch, outcome))
+    return " ".join(words)
+
+
+def _on_entropy(top: pd.Series, layer: int, outcome: Outcome, names: tuple[str, str]) -> str:
+    levels = f"from {top['baseline_entropy']:.2f} to {top['entropy']:.2f} nats"
+    evidence = f"{change_of(top)}; {top['pairs']} pairs"
+    if top["pairs"] < FEWEST_PAIRS:
+        return f"moves entropy {levels}. A test needs at least {FEWEST_PAIRS} pairs, and there are {top['pairs']}."
+    if top["by_construction"]:
+        return (
+            f"moves entropy {levels} ({evidence}). That is no finding: after the last block, a patch hands over the "
+            "donor's own distribution by construction. Patch an earlier block."
+        )
+    if top["p_adjusted"] > LEVEL:
+        return f"makes no detectable change to entropy ({levels}; {evidence})."
+    if outcome.control is None:
+        return f"moves entropy {levels} ({evidence}). No {names[1]} donor ran as a control, so any donor might do that."
+    if layer in outcome.falls:
+        return f"lowers entropy {levels} ({evidence})."
+    if layer in outcome.rises:
+        return f"raises entropy {levels} ({evidence}), and by more than {outcome.control} does."
+    return (
+        f"makes no detectable change to entropy that another donor would not: it goes {levels} ({evidence}), "
+        f"which is not shown to go beyond {outcome.control}."
+    )
+
+
+def _against_controls(beats: dict[str, bool]) -> str:
+    won = ", ".join(name for name in beats if beats[name])
+    lost = ", ".join(name for name in beats if not beats[name])
+    if not lost:
+        return f"The fall goes beyond every control that ran ({won})."
+    return f"The fall is not shown to go beyond {lost}" + (f", though it goes beyond {won}." if won else ".")
+
+
+def _over_blocks(patch: pd.DataFrame, outcome: Outcome) -> str:
+    informative = patch[~patch["by_construction"]]
+    moves = {"falls": outcome.falls, "rises": outcome.rises}
+    shown = " and ".join(f"{verb} at {blocks_in_words(blocks)}" for verb, blocks in moves.items() if blocks)
+    entropy = f"entropy {shown}, beyond {outcome.control}" if shown else "none is shown to matter for entropy"
+    takeover = blocks_in_words(informative.index[informative["donor_wins"] > 0.5])
+    words = f"Over {len(patch)} blocks, {entropy}; the donor's answer takes over at {takeover}."
+    if len(informative) < len(patch):
+        words += " The last block is left out: a patch there gives the donor's distribution by construction."
+    return words
