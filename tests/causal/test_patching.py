@@ -216,14 +216,14 @@ def test_bad_input_is_refused(options, model):
 def test_steering_equals_transformers(cache, model, oracle):
     direction = cache[:30].direction(1)
     frame = ml.steer_sweep(model, cache[30:33], direction, layer=1, strengths=[-2, 0, 3], n_random=2).frame
-    gold = model.tokenizer("gold", add_special_tokens=False)["input_ids"][0]
+    gold = [ids[0] for ids in model.tokenizer(["gold", "Gold"], add_special_tokens=False)["input_ids"]]
     assert len(frame) == 27
     for row in frame.query("condition == 'direction'").itertuples():
         expected = oracle.run(
             ml.to_tokens(model, row.question, cache.prompt), 1, lambda own, s=row.strength: own + s * direction
         )
         assert (row.entropy, row.p_gold) == pytest.approx(
-            (expected.entropy, expected.logp[gold].exp().item()), abs=1e-4
+            (expected.entropy, expected.logp[gold].exp().sum().item()), abs=1e-4
         )
     with pytest.raises(ml.MetalocusError, match="32 finite numbers"):
         ml.steer_sweep(model, cache, direction[:5], layer=1)

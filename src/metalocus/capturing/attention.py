@@ -102,7 +102,7 @@ def show_attention(model: Any, question: Any, heads: Any = None, *, prompt: Prom
     for text, tokens in zip(texts, prompts, strict=True):
         kept = read_patterns(session, tokens, lambda layer, pattern: pattern[by_layer[layer]])
         patterns = torch.stack([kept[layer][by_layer[layer].index(head)] for layer, head in chosen])
-        words = session.backend.tokenizer.batch_decode(tokens[:, None].tolist())
+        words = session.text.show(tokens, running=True)
         views.append(Attention(text, chosen, words, patterns, session.n_shared(tokens)))
     return replace(views[0], versus=views[1] if len(views) > 1 else None)
 

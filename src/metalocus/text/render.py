@@ -1,26 +1,23 @@
 """From a question to the model's exact input, and from its output back to an answer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
-import jinja2
 import numpy as np
 import torch
 import xxhash
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 from torch import Tensor
 
 from metalocus.errors import InputError, warn
 from metalocus.questions.prompt import Prompt, default_prompt
-
-Tokens = Int[np.ndarray, " pos"]
-_MARK = "\U000f0000"  # a private-use character that hides a special token's text from the tokenizer
-# Some templates write today's date. They get a fixed one, since a prompt must not change overnight.
-_TODAY, _DAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)"""), datetime(2024, 7, 26)
+from metalocus.text.mistakes import chat_markup, looks_like_base_model
+from metalocus.text.pieces import show_tokens, vocabulary
+from metalocus.text.spellings import Spellings
+from metalocus.text.writers import Messages, Tokens, as_messages, writer_for
 
 
 @dataclass(frozen=True)
@@ -49,15 +46,14 @@ class Renderer:
             raise InputError(f"prompt must be a Prompt, such as Prompt(template=...), not {type(prompt).__name__}.")
         self.model = model
         self.tokenizer = model.tokenizer
-        has_template = bool(getattr(self.tokenizer, "chat_template", None))
+        self._writer = writer_for(model.tokenizer, model.revision)
+        has_template = self._writer.has_template
         self.prompt = prompt or default_prompt(chat=has_template)
         self.chat = has_template if self.prompt.chat is None else self.prompt.chat
         if self.chat and not has_template:
             raise InputError(f"{model.name} has no chat template. Use Prompt(chat=False), or leave prompt out.")
-        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile(
-            "(" + "|".join(map(re.escape, sorted(special, key=len)[::-1])) + ")" if special else "(?!)"
-        )
+        self._chat_assumed = self.chat and (prompt is None or prompt.chat is None)
+        self._warned: set[str] = set()
 
     @property
     def resolved(self) -> Prompt:
@@ -67,19 +63,19 @@ class Renderer:
     @cached_property
     def prefix(self) -> Tokens:
         """The tokens before the question, which every question shares."""
-        a, b = self._tokenize([self._render("A"), self._render("z")])
+        a, b = self._tokenize(["A", "z"])
         return a[: shared_length(a, b)]
 
     @cached_property
     def digest(self) -> str:
         """A hash of one fixed question's tokens, which changes with the tokenizer or its chat template."""
-        return xxhash.xxh3_64_hexdigest(self.encode(["Who?"])[0].tobytes())
+        return xxhash.xxh3_64_hexdigest(self._tokenize(["Who?"])[0].tobytes())
 
     def encode(self, questions: Sequence[str], *, room: int = 0) -> list[Tokens]:
         """Each question's input, refusing any that leaves fewer than `room` positions to answer in."""
         encoded: list[Tokens] = []
         for start in range(0, len(questions), 256):
-            encoded += self._tokenize([self._render(question) for question in questions[start : start + 256]])
+            encoded += self._tokenize(questions[start : start + 256])
         for number, (question, tokens) in enumerate(zip(questions, encoded, strict=True)):
             if not 0 < len(tokens) <= self.model.n_ctx - room:
                 raise InputError(
@@ -88,80 +84,104 @@ class Renderer:
                     + f", but the context length of {self.model.name} is {self.model.n_ctx:,}. "
                     "Shorten the question or the prompt" + (", or lower max_new_tokens." if room else ".")
                 )
+        self._warn_of_mistakes(questions)
         return encoded
 
+    def answer_tokens(self, text: str) -> list[int]:
+        """The tokens in which the model would write exactly `text` as its answer, with the space before it if any."""
+        space = "" if text[:1].isspace() else self._reply_frame[0]
+        for lead in ("\n", "="):  # something must come first, or SentencePiece adds a space of its own
+            before, whole = self._writer.plain(lead), self._writer.plain(lead + space + text)
+            if whole[: len(before)] == before:
+                return whole[len(before) :]
+        return self._writer.plain(space + text)
+
     def first_tokens(self, answers: Sequence[str]) -> list[int]:
-        """The distinct tokens with which these answers would begin, leaving out a bare space."""
-        space = "" if self.chat or self.prompt.template[-1].isspace() else " "
-        lead, *wholes = (self._plain("\n" + text) for text in ("", *(space + answer for answer in answers)))
-        firsts = {int(whole[n]) for whole in wholes if (n := shared_length(lead, whole)) < len(whole)}
-        return sorted(token for token in firsts if self.tokenizer.decode([token]).strip())
+        """The distinct tokens that can begin one of these answers, in any spelling that the grader accepts."""
+        return Spellings(self.tokenizer, self.answer_tokens).first_tokens(answers)
+
+    def show(self, ids: Iterable[int], *, running: bool = False) -> list[str]:
+        """Each token's text. Bytes that are only part of a character read `<0xE6>`.
+
+        With `running`, the ids are one text, in which the two parts of a character read `日(1/2)` and `日(2/2)`.
+        """
+        return show_tokens(self.tokenizer, [int(token) for token in ids], running=running)
 
     def warn_if_thinking(self) -> None:
-        if self.chat and re.search(r"<think\w*>\s*$", self._render("A")):
+        if self.chat and re.search(r"<think\w*>\s*$", self._writer.chat_text(self._messages("A"))):
             warn(
                 f"The chat template of {self.model.name} opens a thinking block that cannot be turned off, so the "
                 "first token is not the answer's. Use Prompt(chat=False) with examples."
             )
 
-    def _render(self, question: str, reply: str | None = None) -> str:
-        prompt = self.prompt
-        last = prompt.fill(self._special.sub(lambda match: _MARK.join(match[0]), question))
-        if not self.chat:
-            space = "" if prompt.template[-1].isspace() else " "
-            shots = [prompt.fill(asked) + space + answer for asked, answer in prompt.examples]
-            return "\n\n".join([*filter(None, [prompt.system]), *shots, last])
-        turns = [text for asked, answer in prompt.examples for text in (prompt.fill(asked), answer)]
-        turns += [last] if reply is None else [last, reply]
-        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
-        if prompt.system and self._takes_system:
-            messages.insert(0, {"role": "system", "content": prompt.system})
-        elif prompt.system:
-            messages[0]["content"] = f"{prompt.system}\n\n{turns[0]}"
-        try:
-            return self._apply_template(messages, open_reply=reply is None)
-        except jinja2.TemplateError as error:
-            raise InputError(f"The chat template refused the prompt ({error}). Use Prompt(chat=False).") from error
+    def _tokenize(self, questions: Sequence[str]) -> list[Tokens]:
+        if self.chat:
+            encoded = self._writer.encode_chats([self._messages(question) for question in questions])
+        else:
+            encoded = self._writer.encode_texts([self._text(question) for question in questions])
+        return [np.array(ids, dtype=np.int32) for ids in encoded]
 
-    def _apply_template(self, messages: list[dict[str, str]], *, open_reply: bool = True) -> str:
-        template = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), self.tokenizer.get_chat_template())
-        return self.tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=open_reply, enable_thinking=False
-        )
+    def _text(self, question: str) -> str:
+        prompt = self.prompt
+        shots = [prompt.fill(asked) + self._reply_frame[0] + answer for asked, answer in prompt.examples]
+        return "\n\n".join([*filter(None, [prompt.system]), *shots, prompt.fill(self._writer.literal(question))])
+
+    def _messages(self, question: str) -> Messages:
+        prompt = self.prompt
+        turns = [text for asked, answer in prompt.examples for text in (prompt.fill(asked), answer)]
+        turns.append(prompt.fill(self._writer.literal(question)))
+        if not prompt.system:
+            return as_messages(*turns)
+        if self._writer.takes_system:
+            return [{"role": "system", "content": prompt.system}, *as_messages(*turns)]
+        return as_messages(f"{prompt.system}\n\n{turns[0]}", *turns[1:])
 
     @cached_property
-    def _takes_system(self) -> bool:
-        """Some templates refuse a system turn, and some drop it without a word."""
-        try:
-            return _MARK in self._apply_template(
-                [{"role": "system", "content": _MARK}, {"role": "user", "content": "A"}]
+    def _reply_frame(self) -> tuple[str, list[int]]:
+        """The space, if any, before an answer, and the special tokens that the chat template puts after it."""
+        if self.chat:
+            return self._writer.reply_frame(self._messages("A"))
+        return "" if self.prompt.template[-1].isspace() else " ", []
+
+    @cached_property
+    def _markup(self) -> re.Pattern[str] | None:
+        return chat_markup(self._writer)
+
+    def _warn_of_mistakes(self, questions: Sequence[str]) -> None:
+        name, prompt, markup = self.model.name, self.prompt, self._markup
+        if self._chat_assumed and looks_like_base_model(name, self.model.end_ids, self._reply_frame[1]):
+            self._warn_once(
+                f"{name} looks like a base model that ships a chat template, and is being prompted as a chat model. "
+                'If it is a base model, use Prompt("Question: {question}\\nAnswer:", examples=..., chat=False), or set '
+                "model.tokenizer.chat_template = None for the default base prompt. If it is not, pass "
+                "Prompt(..., chat=True)."
             )
-        except jinja2.TemplateError:
-            return False
+        if not self.chat and any(prompt.fill(question).endswith((" ", "\xa0")) for question in questions):
+            self._warn_once(
+                "The prompt ends in a space. A model writes the space as part of its next word, so answers get worse "
+                "and entropy measures something else. Remove the trailing space from the template or the question."
+            )
+        if markup and self.chat and any(map(markup.search, (prompt.template, prompt.system or ""))):
+            self._warn_once(
+                f"The prompt already holds the chat template of {name}, and is being wrapped in it again. "
+                "Give only your own words, or pass chat=False to use the text as it is."
+            )
+        if markup and any(map(markup.search, questions)):
+            self._warn_once(
+                f"A question already holds the chat template of {name}. Its special tokens are read as plain text"
+                + (", and it is wrapped in the template again" if self.chat else "")
+                + ". Pass the bare question, and give the other turns as Prompt(system=..., examples=...)."
+            )
 
-    def _tokenize(self, texts: list[str]) -> list[Tokens]:
-        start = [] if self.chat else _start_tokens(self.tokenizer, self.model.revision)
-        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        for i, text in enumerate(texts):
-            if _MARK in text:  # odd pieces are the template's own special tokens
-                encoded[i] = [
-                    token
-                    for j, piece in enumerate(self._special.split(text))
-                    for token in self._plain(piece.replace(_MARK, ""), literal=j % 2 == 0)
-                ]
-        return [np.array(ids if ids[: len(start)] == start else start + ids, dtype=np.int32) for ids in encoded]
-
-    def _plain(self, text: str, *, literal: bool = True) -> Tokens:
-        ids = self.tokenizer(text, add_special_tokens=False, split_special_tokens=literal, verbose=False)["input_ids"]
-        return np.array(ids, dtype=np.int32)
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
 
     @cached_property
     def stop_ids(self) -> list[int]:
         """Every end-of-text id that the model declares, and the token with which its template ends a reply."""
-        ids = set(self.model.end_ids)
-        if self.chat and (end := self._special.search(self._render("A", reply=_MARK).partition(_MARK)[2])):
-            ids.add(self.tokenizer.convert_tokens_to_ids(end[0]))
-        return sorted(ids)
+        return sorted({*self.model.end_ids, *self._reply_frame[1][:1]})
 
     def stop_tables(self, vocab: int) -> Bool[Tensor, "4 vocab"]:
         """For each token: it ends the turn, it holds a line end, a line end follows text in it, it holds text."""
@@ -181,23 +201,5 @@ class Renderer:
 
 
 @lru_cache(maxsize=4)
-def _start_tokens(tokenizer: Any, revision: str | None) -> list[int]:
-    """What the tokenizer as published puts before plain text. TransformerLens makes its copy add a BOS to all."""
-    from transformers import AutoTokenizer
-
-    try:
-        published = AutoTokenizer.from_pretrained(tokenizer.name_or_path, revision=revision, local_files_only=True)
-    except (OSError, ValueError):
-        if tokenizer.name_or_path:  # else it was made in memory, and has no other form
-            warn(
-                f"The tokenizer is no longer at {tokenizer.name_or_path}, so TransformerLens's choice of a BOS stands."
-            )
-        published = tokenizer
-    whole, bare = (published("a", add_special_tokens=flag)["input_ids"] for flag in (True, False))
-    return whole[: whole.index(bare[0])] if bare else []
-
-
-@lru_cache(maxsize=4)
 def _line_tables(tokenizer: Any) -> Bool[Tensor, "3 vocab"]:
-    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
-    return torch.tensor([("\n" in text, "\n" in text.lstrip(), bool(text.strip())) for text in texts]).T
+    return torch.tensor([("\n" in text, "\n" in text.lstrip(), bool(text.strip())) for text in vocabulary(tokenizer)]).T

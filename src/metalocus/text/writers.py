@@ -1,0 +1,150 @@
+"""Text and conversations as token ids, for the two kinds of tokenizer in transformers.
+
+Special tokens count in a prompt's own words, and are plain text in a question.
+"""
+
+import re
+from datetime import datetime
+from functools import cached_property, lru_cache
+from typing import Any
+
+import jinja2
+import numpy as np
+from jaxtyping import Int
+
+from metalocus.errors import InputError, warn
+
+Tokens = Int[np.ndarray, " pos"]
+Messages = list[dict[str, str]]
+MARK = "\U000f0000"  # a private-use character: it stands for a message, or hides a special token's text
+# Some templates write today's date. They get a fixed one, since a prompt must not change overnight.
+_TODAY, _DAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)"""), datetime(2024, 7, 26)
+
+
+def as_messages(*turns: str) -> Messages:
+    """The turns of a conversation that the user opens."""
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+
+
+class TemplateWriter:
+    """A tokenizer whose chat template, if it has one, is Jinja text."""
+
+    def __init__(self, tokenizer: Any, revision: str | None) -> None:
+        self.tokenizer = tokenizer
+        self.revision = revision
+        self.has_template = bool(getattr(tokenizer, "chat_template", None))
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        longest_first = sorted(special, key=len)[::-1]
+        self._special = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")" if special else "(?!)")
+
+    def literal(self, question: str) -> str:
+        """`question`, marked so that no part of it becomes a special token."""
+        return self._special.sub(lambda match: MARK.join(match[0]), question)
+
+    def plain(self, text: str, *, literal: bool = True) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, split_special_tokens=literal, verbose=False)["input_ids"]
+
+    def encode_texts(self, texts: list[str]) -> list[list[int]]:
+        start = _start_tokens(self.tokenizer, self.revision)
+        return [ids if ids[: len(start)] == start else start + ids for ids in self._tokenize(texts)]
+
+    def encode_chats(self, chats: list[Messages]) -> list[list[int]]:
+        return self._tokenize([self.chat_text(messages) for messages in chats])
+
+    def chat_text(self, messages: Messages) -> str:
+        """The conversation in the template's markup, with a reply opened if the user spoke last."""
+        template = _TODAY.sub(lambda call: repr(_DAY.strftime(call[2])), self.tokenizer.get_chat_template())
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=messages[-1]["role"] == "user",
+                enable_thinking=False,
+            )
+        except jinja2.TemplateError as error:
+            raise InputError(f"The chat template refused the prompt ({error}). Use Prompt(chat=False).") from error
+
+    @cached_property
+    def takes_system(self) -> bool:
+        """Some templates refuse a system turn, and some drop it without a word."""
+        try:
+            return MARK in self.chat_text([{"role": "system", "content": MARK}, *as_messages("A")])
+        except InputError:
+            return False
+
+    def reply_frame(self, messages: Messages) -> tuple[str, list[int]]:
+        """The space, if any, that the model writes before its reply to `messages`, and the special tokens after it."""
+        before, _, after = self.chat_text([*messages, {"role": "assistant", "content": MARK}]).partition(MARK)
+        spaced = before.endswith(" ") and not self.chat_text(messages).endswith(" ")
+        return " " * spaced, self.tokenizer.convert_tokens_to_ids(self._special.findall(after))
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        for i, text in enumerate(texts):
+            if MARK in text:  # odd pieces are the template's own special tokens
+                encoded[i] = [
+                    token
+                    for j, piece in enumerate(self._special.split(text))
+                    for token in self.plain(piece.replace(MARK, ""), literal=j % 2 == 0)
+                ]
+        return encoded
+
+
+class MistralWriter:
+    """A mistral-common tokenizer. It makes a conversation's ids directly, and reads no special token from text."""
+
+    has_template = True
+    takes_system = True
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    def literal(self, question: str) -> str:
+        return question
+
+    def plain(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def encode_texts(self, texts: list[str]) -> list[list[int]]:
+        return [[self.tokenizer.bos_token_id, *self.plain(text)] for text in texts]
+
+    def encode_chats(self, chats: list[Messages]) -> list[list[int]]:
+        try:
+            return [self.tokenizer.apply_chat_template(messages, return_dict=False) for messages in chats]
+        except Exception as error:  # mistral-common and pydantic each raise their own
+            raise InputError(f"The chat template refused the prompt ({error}). Use Prompt(chat=False).") from error
+
+    def chat_text(self, messages: Messages) -> str:
+        return self.tokenizer.decode(self.encode_chats([messages])[0])
+
+    def reply_frame(self, messages: Messages) -> tuple[str, list[int]]:
+        """A reply is encoded on its own, so SentencePiece puts a space before it, and Tekken does not."""
+        spaced = self.tokenizer.convert_ids_to_tokens(self.plain("A"))[0].startswith("▁")
+        return " " * spaced, [self.tokenizer.eos_token_id]
+
+
+Writer = TemplateWriter | MistralWriter
+
+
+def writer_for(tokenizer: Any, revision: str | None) -> Writer:
+    return MistralWriter(tokenizer) if is_mistral_common(tokenizer) else TemplateWriter(tokenizer, revision)
+
+
+def is_mistral_common(tokenizer: Any) -> bool:
+    return any(cls.__name__.startswith("MistralCommon") for cls in type(tokenizer).__mro__)
+
+
+@lru_cache(maxsize=4)
+def _start_tokens(tokenizer: Any, revision: str | None) -> list[int]:
+    """What the tokenizer as published puts before plain text. TransformerLens makes its copy add a BOS to all."""
+    from transformers import AutoTokenizer
+
+    published, source = tokenizer, tokenizer.name_or_path
+    if source:  # else it was made in memory, and has no other form
+        try:
+            published = AutoTokenizer.from_pretrained(source, revision=revision, local_files_only=True)
+        except (OSError, ValueError):
+            warn(f"The tokenizer is no longer at {source}, so TransformerLens's choice of a BOS stands.")
+    whole, bare = (published("a", add_special_tokens=flag)["input_ids"] for flag in (True, False))
+    return whole[: whole.index(bare[0])] if bare else []
