@@ -19,6 +19,7 @@ from metalocus.errors import InputError, NotTestableError, StoreError, checked_c
 from metalocus.questions.grading import contains_alias, exact_match
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
+from metalocus.questions.repeats import units_of
 from metalocus.sites import checked_index, resid_post
 from metalocus.stats import seeded
 
@@ -53,6 +54,9 @@ class Cache:
         self._exact = pd.array(labels["exact_match"], dtype="boolean")
         self.names = NAMES
         self.labels_are_categories = False
+        self.split_off = np.zeros(0)  # for each repeated unit that `split` put elsewhere, its share of the whole
+        self._whole: Cache | None = None  # what this is a view of, and which of its questions
+        self._places = np.arange(len(self._questions))
 
     @classmethod
     def open(cls, path: str | Path) -> "Cache":
@@ -123,9 +127,9 @@ class Cache:
     __iter__ = None  # iterate over .questions or .frame
 
     def split(self, size: float | int = 0.5, *, seed: int = 0) -> tuple["Cache", "Cache"]:
-        """Two random parts; `size` is the first one's fraction or count. A question's repeats stay together."""
+        """Two random parts; `size` is the first one's fraction or count. A unit's questions stay together."""
         count = int(size) if isinstance(size, Integral) else round(checked_fraction(size, "size") * len(self))
-        groups = pd.factorize(self.identities)[0]
+        groups = self.units
         sizes = np.bincount(groups)
         first, room = np.zeros(len(sizes), dtype=bool), count
         for group in seeded(seed).permutation(len(sizes)):
@@ -133,7 +137,10 @@ class Cache:
                 first[group], room = True, room - sizes[group]
         if first.all() or not first.any():
             raise NotTestableError(f"Splitting {len(self)} questions at {size!r} leaves one part empty.")
-        return self._take(np.flatnonzero(first[groups])), self._take(np.flatnonzero(~first[groups]))
+        parts = self._take(np.flatnonzero(first[groups])), self._take(np.flatnonzero(~first[groups]))
+        for part, elsewhere in zip(parts, (~first, first), strict=True):
+            part.split_off = np.append(self.split_off, sizes[elsewhere & (sizes > 1)] / len(self))
+        return parts
 
     def balanced(self, n: int | None = None, *, seed: int = 0) -> "Cache":
         """`n` random questions of each label, as in the paper; by default as many as the rarer label has."""
@@ -226,6 +233,13 @@ class Cache:
     def identities(self) -> np.ndarray:
         return np.array([identity_of(question.text) for question in self._questions], dtype=object)
 
+    @cached_property
+    def units(self) -> Int[np.ndarray, " question"]:
+        """A number for each question, shared by its repeats, its rewordings and the rest of its `group`."""
+        if self._whole is None:
+            return units_of(self._questions)
+        return pd.factorize(self._whole.units[self._places])[0]
+
     def column(self, name: str) -> np.ndarray:
         return self._rows.column(name, self._index)
 
@@ -268,6 +282,8 @@ class Cache:
         view = copy(self)
         view.__dict__.pop("_frame", None)
         view.__dict__.pop("identities", None)
+        view.__dict__.pop("units", None)
+        view._whole, view._places = self if self._whole is None else self._whole, self._places[positions]
         view._questions = [self._questions[position] for position in positions]
         view._index, view._known, view._exact = self._index[positions], self._known[positions], self._exact[positions]
         return view
