@@ -65,14 +65,16 @@ def write_synthetic(folder, n):
     narrow, rng, store = synthetic.manifest(28, 28, 8), np.random.default_rng(0), Store(folder)
     questions = [ml.Question(f"Question {i}", [f"gold{i}"], f"category {i % 9}") for i in range(n)]
     known = synthetic.labels(n)
-    with store.claimed(replace(narrow, d_model=3584)):
+    made = replace(narrow, d_model=3584)
+    with store.claimed():
+        store.begin(made)
         for start in range(0, n, 100):
             texts = [question.text for question in questions[start : start + 100]]
             shard = synthetic.shard(narrow, texts, known[start : start + 100], rng, lengths=rng.integers(95, 125, 100))
             for position in ("prompt", "answer"):
                 shard.tensors[f"{position}/blocks.{PROBED}.hook_resid_post"] = torch.randn(100, 3584).bfloat16()
-            store.add(shard)
-        store.write_questions(questions, dict.fromkeys(("known", "exact_match"), known.tolist()))
+            store.add(shard, made)
+        store.write_questions(questions, dict.fromkeys(("known", "exact_match"), known.tolist()), made)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import pandas as pd
 from playwright.sync_api import sync_playwright
 
 import metalocus as ml
-from metalocus.study.run import open_run
+from metalocus.study.folder import open_run
 from metalocus.views.display import page_html, result_html
 from metalocus.views.interventions import COLOURS
 from metalocus.views.style import GREY, INK, SERIES, axes, line, panels, rule

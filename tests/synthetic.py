@@ -5,9 +5,10 @@ import pyarrow as pa
 import torch
 
 import metalocus as ml
+from metalocus.cache.manifest import Manifest
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import SCHEMA, Shard
-from metalocus.cache.store import Manifest, key_of
+from metalocus.cache.store import key_of
 from metalocus.sites import residual_sites
 
 

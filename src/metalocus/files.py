@@ -17,10 +17,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class DamagedError(StoreError):
+    """A file is not as it was written. A newer format, or a file that may not be read, is no damage."""
+
+
 def checked_path(path: object, name: str = "path") -> Path:
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str):
         raise InputError(f"{name} must be text or a Path, not {type(path).__name__}.")
-    return Path(path).expanduser()
+    if "\0" in os.fspath(path):
+        raise InputError(f"{name} holds a null character: {path!r}. Remove it.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on a name such as "~cache")
 
 
 @contextmanager
@@ -35,7 +41,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial = path.parent / f"{path.name}.{os.getpid()}.partial"
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -63,8 +69,8 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StoreError(f"Could not read {path}: {error.strerror or error}. Check the path.") from error
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise StoreError(f"{path} is damaged or was not written by metalocus ({error!r}). Make it again.") from error
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise DamagedError(f"{path} is damaged or was not written by metalocus ({error!r}). Make it again.") from error
 
 
 def check_format(path: Path, found: int, newest: int) -> None:

@@ -161,7 +161,7 @@ def test_unknown_keys_are_ignored_and_a_newer_format_says_to_upgrade(copied):
     manifest = json.loads((copied / "manifest.json").read_text())
     (copied / "manifest.json").write_text(json.dumps(manifest | {"later": 1}))
     assert len(ml.Cache.open(copied)) == 48
-    (copied / "manifest.json").write_text(json.dumps({"format": 2}))
+    (copied / "manifest.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(ml.MetalocusError, match="Upgrade"):
         ml.Cache.open(copied)
 

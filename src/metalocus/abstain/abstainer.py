@@ -18,19 +18,24 @@ from metalocus.abstain.evaluation import Evaluation, evaluate
 from metalocus.abstain.scores import Scorer, Scores
 from metalocus.analysis.groups import checked_cache
 from metalocus.cache.cache import Cache
+from metalocus.cache.frame import text_column
+from metalocus.cache.labels import count_changed
+from metalocus.cache.manifest import Manifest
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
-from metalocus.cache.store import Manifest, key_of
+from metalocus.cache.store import key_of
+from metalocus.cache.upgrade import upgrade_abstainer
 from metalocus.capturing.manifest import manifest_of
 from metalocus.capturing.observe import Observer
+from metalocus.console import printable
 from metalocus.engine.session import Session
-from metalocus.errors import InputError
+from metalocus.errors import InputError, warn
 from metalocus.files import check_format, checked_path, reading, write_atomically
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -77,6 +82,7 @@ class Abstainer:
                 f"{seen:,} of these questions were used to fit this abstainer, which would flatter it. "
                 "Fit on one part of cache.split(), and evaluate on the other."
             )
+        self._warn_if_graded_otherwise(view)
         probability = expit(-scores) if self._scorer.positions else None
         signals = self._scorer.signals(view)
         return evaluate(view, self.method, scores, scores > self.threshold, signals, probability, str(self), seed)
@@ -121,7 +127,7 @@ class Abstainer:
         score = np.array([scores[key] for key in keys])
         abstained = score > self.threshold
         given = [None if withheld else answers[key] for key, withheld in zip(keys, abstained, strict=True)]
-        columns = {"question": texts, "answer": given, "abstained": abstained, "score": score}
+        columns = {"question": texts, "answer": text_column(given), "abstained": abstained, "score": score}
         return pd.DataFrame(columns | ({"probability": expit(-score)} if self._scorer.positions else {}))
 
     def save(self, path: str | Path) -> None:
@@ -133,7 +139,7 @@ class Abstainer:
             "scorer": asdict(replace(self._scorer, arrays={})),
             "certified": self.certified,
             "rule": self._rule,
-            "manifest": asdict(self.manifest),
+            "manifest": self.manifest.to_json(),
             "seen": sorted(self._seen),
             "checksum": _checksum(arrays),
         }
@@ -148,6 +154,7 @@ class Abstainer:
                 with safe_open(path, framework="np") as file:
                     about = json.loads(file.metadata()["metalocus"])
                     check_format(path, about["format"], FORMAT)
+                    about = upgrade_abstainer(about)
                     arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             except SafetensorError as error:
                 raise ValueError(error) from error
@@ -161,7 +168,7 @@ class Abstainer:
 
     def __str__(self) -> str:
         fitted = f"The {self.method} abstainer for {self.manifest.model}, fitted on {len(self._seen):,} questions."
-        return f"{fitted} {self._scorer.describe()} {self._rule}"
+        return printable(f"{fitted} {self._scorer.describe()} {self._rule}")
 
     def __repr__(self) -> str:
         return f"<Abstainer: {self}>"
@@ -170,6 +177,16 @@ class Abstainer:
         decoding = [] if "answer" in self._scorer.positions else ["max_new_tokens", "stop tokens"]
         if difference := self.manifest.difference(other, ignore=["hooks", *decoding]):
             raise InputError(f"This abstainer was fitted with other settings: {difference}. Fit one for these.")
+
+    def _warn_if_graded_otherwise(self, cache: Cache) -> None:
+        rules = self.manifest.grading_rules
+        if rules == cache.manifest.grading_rules:
+            return
+        if changed := count_changed(cache.questions, cache.column("answer").tolist(), cache.frame["known"], rules):
+            warn(
+                f"This abstainer was fitted under other grading rules, which would change {changed:,} of these labels. "
+                "Its threshold and any certificate are about those. Regrade the older cache with relabel('alias')."
+            )
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from metalocus.console import Sentence, printable
 from metalocus.views.display import result_html
 
 if TYPE_CHECKING:
@@ -21,14 +22,18 @@ class Result:
     finding: str
     caveats: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "finding", Sentence(self.finding[:]))
+        object.__setattr__(self, "caveats", tuple(Sentence(caveat[:]) for caveat in self.caveats))
+
     def plot(self) -> "Figure":
         raise NotImplementedError
 
     def __str__(self) -> str:
-        return self.finding
+        return printable(self.finding[:])
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {self.finding}>"
+        return f"<{type(self).__name__}: {self}>"
 
     def html(self) -> str:
         """The finding, the figure and the caveats, as a fragment that draws offline."""

@@ -1,37 +1,179 @@
-"""Which model is this?"""
+"""Which model is this? Its weights, its configuration, and what it makes of a fixed text."""
 
+import json
+import platform
 import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import xxhash
+from jaxtyping import Int
 from torch import Tensor, nn
 
 from metalocus.backends.backend import Backend
+from metalocus.cache.manifest import Behaviour
 
-_fingerprints: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
+# Stored probes were made with these two, so they never change.
+PROBE_TEXT = "In 1869 the canal opened. Question: Which river flows through the capital of Hungary? Answer: It is the"
+PROBE_BUCKETS = 61
+
+_LIBRARIES = ("torch", "transformers", "transformer_lens", "peft")
+_SWITCHES = (bool, int, float, str, type(None))
+# Settings that do not touch a forward pass, or that the weights and the manifest cover.
+_IRRELEVANT = re.compile(
+    r"^_|^output_(attentions|hidden|router)|^(vision|audio|quantization)_config|^summary_|^use_(cache|hook|split)"
+    r"|version|name|token_id|token_index|tokenizer|dtype|device|dropout|pdrop|layerdrop|init|label|checkpoint|loss"
+    r"|^(architectures|auto_map|return_dict|problem_type|task_specific_params|pretraining_tp|cache_implementation"
+    r"|chunk_size_feed_forward|max_window_layers|tie_word_embeddings|seed|n_params|n_ctx|trust_remote_code"
+    r"|default_prepend_bos|use_attn_result|use_attn_in|original_architecture|ungroup_grouped_query_attention)$"
+)
 
 
-def fingerprint(backend: Backend, *, reuse: bool = False) -> str:
-    """A hash of every weight, the same on any device.
+@dataclass(frozen=True)
+class Identity:
+    fingerprint: str
+    """A hash of the set of weights, the same on any device. It is all that format 1 stored."""
+    behaviour: Behaviour
 
-    With `reuse`, the last hash stands while no tensor has been replaced or written through autograd's
-    knowledge and a sample of each is unchanged, which saves reading the whole model for each question.
-    """
-    weights = list(backend.core.named_parameters())
-    state = [(w.data_ptr(), 0 if w.is_inference() else w._version) for _, w in weights]
-    samples = [w.detach().flatten()[:: w.numel() // 8 + 1].to(backend.device) for _, w in weights if not w.is_meta]
-    key = (state, _digest(torch.cat(samples)) if samples else backend.name)
-    if not (reuse and backend.model in _fingerprints and _fingerprints[backend.model][0] == key):
-        # Module names differ between TransformerLens versions, as do the zero biases that it adds.
-        parts = {
-            "/".join(re.findall(r"\.(\d+)\.", name)) + (backend.name if w.is_meta else _digest(w))
-            for name, w in weights
-            if w.is_meta or w.ndim > 1 or w.any()
-        }
-        _fingerprints[backend.model] = key, xxhash.xxh3_128_hexdigest(" ".join(sorted(parts)).encode())
-    return _fingerprints[backend.model][1]
+
+_known: WeakKeyDictionary[nn.Module, tuple[object, Identity]] = WeakKeyDictionary()
+
+
+def identify(backend: Backend, *, reuse: bool = False) -> Identity:
+    """With `reuse`, the last result stands while no weight, buffer or setting has changed and no user's code runs."""
+    weights = dict(backend.core.named_parameters())
+    marks = {name: _mark(weight, backend) for name, weight in weights.items()}
+    buffers = [_mark(buffer, backend) for buffer in backend.core.buffers()]
+    configuration = _configuration(backend)
+    state = (marks, buffers, configuration, _switches(backend))
+    users_code = _runs_users_code(backend)
+    earlier_state, earlier = _known.get(backend.model, (None, None))
+    if reuse and earlier and earlier_state == state and not users_code:
+        return earlier
+
+    # TransformerLens adds zero biases, and which ones depends on its version.
+    digests = {
+        name.replace("._original_component", ""): marks[name] if weight.is_cpu or weight.is_meta else _digest(weight)
+        for name, weight in weights.items()
+        if weight.is_meta or weight.ndim > 1 or weight.float().any()
+    }
+    by_block = {"/".join(re.findall(r"\.(\d+)\.", name)) + digest for name, digest in digests.items()}
+    behaviour = Behaviour(
+        names=_hash(sorted(digests)),
+        placement=_hash([digests[name] for name in sorted(digests)]),
+        configuration=configuration,
+        probe=_probe(backend, users_code),
+        machine=_machine(backend),
+    )
+    identity = Identity(_hash(sorted(by_block)), behaviour)
+    _known[backend.model] = None if users_code else state, identity
+    return identity
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    return {name: version(name) for name in ("metalocus", "transformer-lens", "transformers", "torch")}
+
+
+def byte_sums(tensor: Tensor) -> Int[Tensor, " sum"]:
+    """The tensor's bytes as a grid of whole numbers, summed along both axes where they lie. Any dtype will do."""
+    data, row = _bytes(tensor), 8 * 8191  # a prime number of words, so that no row of weights lines up with it
+    if data.storage_offset() % 8:
+        data = data.clone()
+    whole = len(data) // row * row
+    grid = data[:whole].view(torch.int64).view(-1, row // 8)
+    return torch.cat([grid.sum(0), grid.sum(1), data[whole:].long()])
+
+
+def _mark(tensor: Tensor, backend: Backend) -> str:
+    """What changes whenever the tensor does. Off the CPU, a full hash would have to copy every byte over."""
+    if tensor.is_meta:
+        return backend.name
+    return _digest(tensor if tensor.is_cpu else byte_sums(tensor))
+
+
+def _configuration(backend: Backend) -> dict[str, Any]:
+    """The settings that decide a forward pass, also those that only a long input would show."""
+    config = backend.model.cfg if backend.config is None else backend.config
+    settings = dict(_flattened(config.to_dict()))
+    scaled = any(name.endswith("rope_type") and value != "default" for name, value in settings.items())
+    kept = {name: value for name, value in settings.items() if scaled or not name.endswith("max_position_embeddings")}
+    return json.loads(json.dumps(kept, default=str))
+
+
+def _flattened(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if _IRRELEVANT.search(str(name)):
+            continue
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _switches(backend: Backend) -> list[object]:
+    """Each module's code and plain attributes, among them whether an adapter is on and how strongly."""
+    found: list[object] = [repr(vars(backend.model.cfg)), torch.is_autocast_enabled(backend.device.type)]
+    for module in backend.modules:
+        found += [id(module), id(type(module).forward)]
+        for name, value in vars(module).items():
+            if isinstance(value, _SWITCHES):
+                found.append(value)
+            elif isinstance(value, dict | list | tuple):
+                if value and name not in ("_modules", "_parameters", "_buffers"):
+                    members = value.values() if isinstance(value, dict) else value
+                    found += [member for member in members if isinstance(member, _SWITCHES)]
+            elif callable(value):
+                found.append(id(value))
+    return found
+
+
+def _runs_users_code(backend: Backend) -> bool:
+    """Such code may read anything, so only running it shows what it does now."""
+    hooked_everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(backend.foreign_hooks or hooked_everywhere) or any(
+        ("forward" in vars(module) and "_hf_hook" not in vars(module))  # accelerate's only moves tensors
+        or str(getattr(type(module).forward, "__module__", "")).partition(".")[0] not in _LIBRARIES
+        for module in backend.modules
+    )
+
+
+def _probe(backend: Backend, users_code: bool) -> list[list[float]] | None:
+    """The logits at the text's middle and end, centred, and summed over every 61st token of the vocabulary."""
+    ids = backend.tokenizer.encode(PROBE_TEXT, add_special_tokens=False)[: backend.n_ctx]
+    gpus = [backend.device] if backend.device.type == "cuda" else []
+    try:
+        with backend.evaluating(), torch.random.fork_rng(gpus):  # a hook that draws noise keeps its seed's draws
+            logits = backend.model(torch.tensor([ids], device=backend.device))
+    except Exception:
+        if users_code:  # a hook may be written for one prompt's length
+            return None
+        raise
+    logprob = logits[0, [len(ids) // 2, -1]].cpu().double().log_softmax(-1).nan_to_num().clamp(min=-100)
+    centred = logprob - logprob.mean(-1, keepdim=True)
+    padded = nn.functional.pad(centred, (0, -centred.shape[-1] % PROBE_BUCKETS))
+    return padded.unflatten(-1, (-1, PROBE_BUCKETS)).sum(1).round(decimals=5).tolist()
+
+
+def _machine(backend: Backend) -> str:
+    device = backend.device
+    chip = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    modes = [(name, value) for name, value in vars(backend.model.cfg).items() if name.startswith("use_")]
+    return _hash([platform.node(), chip, *map(str, (torch.get_num_threads(), modes, library_versions()))])
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
 def _digest(tensor: Tensor) -> str:
-    return xxhash.xxh3_128_hexdigest(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return xxhash.xxh3_128_hexdigest(_bytes(tensor).cpu().numpy().data)
+
+
+def _hash(words: list[str]) -> str:
+    return xxhash.xxh3_128_hexdigest(" ".join(words).encode())

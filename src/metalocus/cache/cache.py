@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -13,10 +14,14 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from metalocus.cache.frame import text_column, with_other_columns
+from metalocus.cache.labels import GRADERS, GRADING_RULES, Labels, as_booleans, checked_grader, checked_names, grade
+from metalocus.cache.manifest import Manifest
+from metalocus.cache.opening import read_folder, regrade_folder
 from metalocus.cache.rows import Rows
-from metalocus.cache.store import Labels, Manifest, Store, key_of
-from metalocus.errors import InputError, NotTestableError, StoreError, checked_count, checked_fraction, warn
-from metalocus.questions.grading import contains_alias, exact_match
+from metalocus.cache.store import Store, key_of
+from metalocus.console import printable
+from metalocus.errors import InputError, NotTestableError, checked_count, checked_fraction
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 from metalocus.questions.repeats import units_of
@@ -25,13 +30,6 @@ from metalocus.stats import seeded
 
 NAMES = ("known", "unknown")
 _COLUMNS = ("answer", "entropy", "varentropy", "first_token", "stop", "answer_tokens", "prompt_tokens")
-
-
-def grade(questions: Sequence[Question], answers: Sequence[str]) -> Labels:
-    return {
-        "known": list(map(contains_alias, questions, answers)),
-        "exact_match": list(map(exact_match, questions, answers)),
-    }
 
 
 def identity_of(text: str) -> str:
@@ -49,7 +47,8 @@ class Cache:
         self._rows = rows
         self._questions = list(questions)
         self._index = rows.locate(self._questions)
-        labels = labels or grade(self._questions, rows.answers(self._questions))
+        self.manifest: Manifest = rows.manifest
+        labels = labels or grade(self._questions, rows.answers(self._questions), rows.manifest.grading_rules)
         self._known = pd.array(labels["known"], dtype="boolean")
         self._exact = pd.array(labels["exact_match"], dtype="boolean")
         self.names = NAMES
@@ -61,17 +60,13 @@ class Cache:
     @classmethod
     def open(cls, path: str | Path) -> "Cache":
         """Open a folder that `capture` wrote. Needs no model, writes nothing, and runs no code from it."""
-        store = Store(path)
-        manifest = store.manifest()
-        questions, labels = store.questions()
-        rows = Rows(manifest, store.shards())
-        present = [question for question in questions if key_of(question.text) in rows.index]
-        if len(present) < len(questions):
-            state = f"The cache at {store.path} holds {len(present):,} of its {len(questions):,} questions"
-            if labels is not None or not present:
-                raise StoreError(f"{state}: shards are missing. Run the same capture again to compute them.")
-            warn(f"{state}, the longest ones. Run the same capture again to finish it.")
-        return cls(rows, present, labels)
+        return cls(*read_folder(Store(path)))
+
+    @classmethod
+    def regrade(cls, path: str | Path) -> "Cache":
+        """Replace a folder's labels by those of today's grading rules, which it then keeps, and open it."""
+        regrade_folder(Store(path))
+        return cls.open(path)
 
     def __len__(self) -> int:
         return len(self._questions)
@@ -96,7 +91,7 @@ class Cache:
 
     def resid(self, layer: int | str, *, position: str = "prompt") -> Float[Tensor, "question d_model"]:
         """The activation at the last token of the `"prompt"` or of the `"answer"`, by block number or hook name."""
-        if position not in ("prompt", "answer"):
+        if not isinstance(position, str) or position not in ("prompt", "answer"):
             raise InputError(f"position must be 'prompt' or 'answer', not {position!r}.")
         return self.tensor(f"{position}/{self.site(layer)}")
 
@@ -113,16 +108,22 @@ class Cache:
 
     def __getitem__(self, selection: Any) -> "Cache":
         """The questions picked by booleans, positions or a slice. A missing boolean leaves its question out."""
-        if isinstance(selection, slice):
-            return self._take(np.arange(len(self))[selection])
-        chosen = pd.array(np.atleast_1d(selection) if np.ndim(selection) == 0 else _plain(selection))
+        wrong = InputError(
+            f"Index a cache with {len(self)} booleans, with positions below {len(self)}, or with a slice."
+        )
+        try:
+            if isinstance(selection, slice):
+                return self._take(np.arange(len(self))[selection])
+            chosen = pd.array(np.atleast_1d(selection) if np.ndim(selection) == 0 else _plain(selection))
+        except (TypeError, ValueError):
+            raise wrong from None
         if chosen.dtype.kind == "b" and len(chosen) == len(self):
             self._check_order(selection)
             return self._take(np.flatnonzero(chosen.to_numpy(dtype=bool, na_value=False)))
         whole = chosen.dtype.kind in "iu" and not chosen.isna().any()
         if len(chosen) == 0 or (whole and all(-len(self) <= i < len(self) for i in chosen)):
             return self._take(chosen.to_numpy(dtype=np.int64))
-        raise InputError(f"Index a cache with {len(self)} booleans, with positions below {len(self)}, or with a slice.")
+        raise wrong
 
     __iter__ = None  # iterate over .questions or .frame
 
@@ -153,34 +154,31 @@ class Cache:
         """The same questions in two other groups, which findings then call by `names`.
 
         Args:
-            labels: A column of `frame`, a value for each question, or `grader(question, answer)`. True (or
-                `names[0]`) is the first group, False (or `names[1]`) the second, and a missing value neither.
+            labels: A column of `frame`, a value for each question, `grader(question, answer)`, or `"alias"` or
+                `"exact"` for today's grading rules. True (or `names[0]`) is the first group, False (or `names[1]`)
+                the second, and a missing value neither.
         """
-        if (
-            isinstance(names, str)
-            or len(names) != 2
-            or names[0] == names[1]
-            or not all(isinstance(n, str) for n in names)
-        ):
-            raise InputError(f"names must be two different words, such as ('real', 'invented'), not {names!r}.")
-        from_categories = isinstance(labels, str) and labels == "category"
-        if isinstance(labels, str):
-            if labels not in self._frame:
-                raise InputError(f"There is no column {labels!r}. The columns are {', '.join(self._frame)}.")
-            labels = self._frame[labels]
-        elif callable(labels):
-            labels = list(map(labels, self._questions, self._frame["answer"]))
-        self._check_order(labels)
-        if np.ndim(labels) != 1 or len(labels) != len(self):
-            raise InputError(f"labels must hold one value for each of the {len(self)} questions.")
-        meaning: dict[object, bool] = {True: True, False: False, "true": True, "false": False}
-        meaning |= {names[0].casefold(): True, names[1].casefold(): False}
-        values = [None if pd.isna(v) else v.strip().casefold() if isinstance(v, str) else v for v in _plain(labels)]
-        if strange := [value for value in values if value is not None and value not in meaning]:
-            raise InputError(f"The label {strange[0]!r} is none of True, False, {names[0]!r} and {names[1]!r}.")
         view = self._take(np.arange(len(self)))
-        view._known, view.names = pd.array([meaning.get(v) for v in values], dtype="boolean"), (names[0], names[1])
-        view.labels_are_categories = from_categories
+        view.names = checked_names(names)
+        view.labels_are_categories = isinstance(labels, str) and labels == "category"
+        if isinstance(labels, str) and labels in self._frame:
+            labels = self._frame[labels]
+        elif isinstance(labels, str):
+            graders = GRADERS[GRADING_RULES]
+            if labels not in graders:
+                raise InputError(
+                    f"There is no column {labels!r}, and no such grader. The columns are {', '.join(self._frame)}; "
+                    f"the graders are {', '.join(graders)}."
+                )
+            view._exact = pd.array(list(map(graders["exact"], self._questions, self.column("answer"))), "boolean")
+            view.manifest, labels = replace(self.manifest, grading_rules=GRADING_RULES), graders[labels]
+        if callable(labels):
+            labels = list(map(checked_grader(labels), self._questions, self.column("answer")))
+        self._check_order(labels)
+        is_column = isinstance(labels, list | tuple | range) or getattr(labels, "ndim", None) == 1
+        if not (is_column or np.ndim(labels) == 1) or len(labels) != len(self):
+            raise InputError(f"labels must hold one value for each of the {len(self)} questions.")
+        view._known = pd.array(as_booleans(_plain(labels), view.names), dtype="boolean")
         return view
 
     def __str__(self) -> str:
@@ -188,7 +186,7 @@ class Cache:
         counts = f"{known.sum():,} {self.names[0]}, {(~known).sum():,} {self.names[1]}"
         if known.isna().any():
             counts += f", {known.isna().sum():,} without a label"
-        return (
+        return printable(
             f"{len(self):,} questions put to {self.manifest.model} ({self.manifest.dtype}): {counts}. "
             f"{cut:,} of the answers ran into the limit of {self.manifest.max_new_tokens} tokens."
         )
@@ -203,31 +201,24 @@ class Cache:
 
     # What follows is for the package's own analyses.
 
-    @property
-    def manifest(self) -> Manifest:
-        return self._rows.manifest
-
     @cached_property
     def _frame(self) -> pd.DataFrame:
         questions = self._questions
         frame = pd.DataFrame(
             {
                 "question": [q.text for q in questions],
-                "category": [q.category for q in questions],
+                "category": text_column([q.category for q in questions]),
                 "answer": self.column("answer"),
-                "gold": [q.aliases[0] if q.aliases else None for q in questions],
+                "gold": text_column([q.aliases[0] if q.aliases else None for q in questions]),
                 "known": self._known,
                 "exact_match": self._exact,
                 **{name: self.column(name) for name in _COLUMNS[1:]},
                 "answer_logprob": [scores.mean() for scores in self.answer_scores("token_logprob")],
                 "aliases": [q.aliases for q in questions],
-                "id": [q.id for q in questions],
+                "id": text_column([q.id for q in questions]),
             }
         )
-        extra = pd.DataFrame([dict(q.extra) for q in questions], index=frame.index)
-        return frame.merge(
-            extra.rename(columns=str), "left", left_index=True, right_index=True, suffixes=("", "_source")
-        )
+        return with_other_columns(frame, questions)
 
     @cached_property
     def identities(self) -> np.ndarray:
@@ -245,6 +236,10 @@ class Cache:
 
     def answer_scores(self, name: str) -> list[Float[np.ndarray, " token"]]:
         return self._rows.answer_scores(name, self._index)
+
+    def holds(self, name: str) -> Bool[np.ndarray, " question"]:
+        """Which questions have the tensor `name`. Those captured by an earlier release may lack a newer one."""
+        return self._rows.holds(name, self._index)
 
     def tensor(self, name: str) -> Float[Tensor, "question ..."]:
         return self._rows.tensor(name, self._index)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from metalocus.cache.manifest import Manifest
 from metalocus.cache.shard import DiskShard, Shard
-from metalocus.cache.store import Manifest, key_of
+from metalocus.cache.store import key_of
+from metalocus.errors import NotTestableError
 from metalocus.questions.question import Question
 
 Index = Int[np.ndarray, " question"]
@@ -18,7 +20,8 @@ Index = Int[np.ndarray, " question"]
 class Rows:
     def __init__(self, manifest: Manifest, shards: Sequence[Shard | DiskShard]) -> None:
         self.manifest, self.shards = manifest, shards
-        self.table = pa.concat_tables([shard.table for shard in shards]).combine_chunks() if shards else None
+        tables = [shard.table for shard in shards]
+        self.table = pa.concat_tables(tables, promote_options="default").combine_chunks() if shards else None
         keys = [] if self.table is None else self.table["key"].to_pylist()
         self.index = {key: row for row, key in enumerate(keys)}
         self._starts = np.cumsum([0] + [len(shard.table) for shard in shards])
@@ -30,7 +33,10 @@ class Rows:
         return self.column("answer", self.locate(questions)).tolist()
 
     def column(self, name: str, index: Index) -> np.ndarray:
-        values = self.table[name].take(index).to_numpy()  # type: ignore[index]
+        """Missing in the rows of shards that lack it."""
+        if self.table is None or name not in self.table.column_names:
+            return np.full(len(index), np.nan)
+        values = self.table[name].take(index).to_numpy()
         return values.astype(np.float64) if values.dtype == np.float32 else values
 
     def answer_scores(self, name: str, index: Index) -> list[Float[np.ndarray, " token"]]:
@@ -38,9 +44,17 @@ class Rows:
         counts = self.column("answer_tokens", index)
         return [row[: max(n, 1)].astype(np.float64) for row, n in zip(self.column(name, index), counts, strict=True)]
 
+    def holds(self, name: str, index: Index) -> Bool[np.ndarray, " question"]:
+        """Which rows have the tensor `name`."""
+        return np.array([name in shard.tensor_names for shard in self.shards])[self._owners(index)]
+
     def tensor(self, name: str, index: Index) -> Float[Tensor, "question ..."]:
         """In float32, reading one shard at a time and only those that `index` touches."""
-        owner = np.searchsorted(self._starts, index, side="right") - 1
+        if lacking := int((~self.holds(name, index)).sum()):
+            raise NotTestableError(
+                f"{lacking:,} of these questions were captured without {name}. Capture them into a new folder."
+            )
+        owner = self._owners(index)
         order = np.argsort(owner, kind="stable")
         numbers, cuts = np.unique(owner[order], return_index=True)
         out = None
@@ -49,4 +63,10 @@ class Rows:
             if out is None:
                 out = torch.empty(len(index), *part.shape[1:], dtype=torch.float32)
             out[places] = part[index[places] - self._starts[number]].float()
-        return self.shards[0].tensor(name)[:0].float() if out is None else out
+        if out is None:
+            samples = (shard.tensor(name) for shard in self.shards if name in shard.tensor_names)
+            return next(samples, torch.empty(0))[:0].float()
+        return out
+
+    def _owners(self, index: Index) -> Index:
+        return np.searchsorted(self._starts, index, side="right") - 1

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
+from metalocus.console import printable
 from metalocus.engine.patterns import read_patterns
 from metalocus.engine.readout import attention_mass
 from metalocus.engine.session import Session
@@ -65,7 +66,7 @@ class Attention:
         targets = ", ".join(
             f"{head} to “{side.tokens[row[-1].argmax()]}”" for head, row in zip(side.heads, side.patterns, strict=True)
         )
-        return f"On “{self.question}”, the last token attends most, in each head (block.head): {targets}."
+        return printable(f"On “{self.question}”, the last token attends most, in each head (block.head): {targets}.")
 
     def __repr__(self) -> str:
         return f"<Attention: {self}>"

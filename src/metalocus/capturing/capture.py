@@ -1,23 +1,26 @@
 """Filling a `Cache`, in memory or resumably on disk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from metalocus.backends.backend import Backend
-from metalocus.cache.cache import Cache, grade
+from metalocus.cache.cache import Cache
+from metalocus.cache.labels import GRADING_RULES, grade, warn_if_outdated
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
 from metalocus.cache.store import Store, key_of
 from metalocus.capturing.manifest import manifest_of
 from metalocus.capturing.observe import Observer
+from metalocus.capturing.resume import take_over
 from metalocus.engine.session import Session
-from metalocus.errors import InputError, StoreError, checked_count, warn
+from metalocus.errors import InputError, checked_count, warn
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
-from metalocus.sites import FINAL_NORM, block_of, kind_of, residual_sites
+from metalocus.sites import block_of, kind_of, residual_sites
 from metalocus.text.render import Tokens
 from metalocus.workers import Workers
 
@@ -71,25 +74,28 @@ def capture_with(
         return Cache(Rows(manifest, list(_shards(observer, observer.plan(prompts), prompts, 0, workers))), questions)
 
     store = Store(path)
-    with store.claimed(manifest) if workers.leads else nullcontext():
+    with store.claimed() if workers.leads else nullcontext():
         if workers.leads:
-            earlier, done = store.earlier_questions(), store.repair()
-            if manifest.user_hooks and (stored := [q for q in earlier if key_of(q.text) in done]):
-                _check_hooks_are_unchanged(observer, store, stored[0])
-            everything = _merged(earlier, questions)
-            store.write_questions(everything, None)
+            if not store.has_shards():
+                store.begin(manifest)
+            everything = _merged(store.earlier_questions(), questions)
+            manifest, done = take_over(store, manifest, everything, partial(_ask_again, observer))
+            store.write_questions(everything, None, manifest)
+        manifest = workers.gather([manifest])[0]  # the leader's
         batches = workers.gather(_remaining(observer, prompts, done) if workers.leads else [])
         for shard in _shards(observer, workers.share(batches), prompts, len(prompts) - sum(map(len, batches)), workers):
-            store.add(shard)
+            store.add(shard, manifest)
         workers.wait()
-        rows = Rows(store.manifest(), store.shards())
+        rows = Rows(manifest, store.shards(manifest))
         if not workers.leads:
             return Cache(rows, questions)
-        if any(key_of(question.text) not in rows.index for question in everything):
-            return Cache(rows, questions)  # an earlier, larger capture is still unfinished
-        labels = grade(everything, rows.answers(everything))
-        store.write_questions(everything, labels)
-        return Cache(rows, questions, labels if everything == questions else None)
+        finished = [question for question in everything if key_of(question.text) in rows.index]
+        labels = grade(finished, rows.answers(finished), manifest.grading_rules)
+        if len(finished) == len(everything):  # or else an earlier, larger capture is still unfinished
+            store.write_questions(everything, labels, manifest)
+    if manifest.grading_rules != GRADING_RULES:
+        warn_if_outdated(store.path, finished, rows.answers(finished), labels)
+    return Cache(rows, questions, labels if finished == questions else None)
 
 
 def _shards(
@@ -103,17 +109,9 @@ def _shards(
                 progress.update(len(shard.table))
 
 
-def _check_hooks_are_unchanged(observer: Observer, store: Store, question: Question) -> None:
-    """The manifest says where the user's hooks are. What they do shows only by asking a stored question again."""
-    prompts = {question.text: observer.session.text.encode([question.text])[0]}
-    again = list(observer.session.attempt([question.text], lambda texts: observer(texts, prompts)))
-    then, now = (Cache(Rows(store.manifest(), shards), [question]) for shards in (store.shards(), again))
-    drift = (then.resid(FINAL_NORM) - now.resid(FINAL_NORM)).norm() / then.resid(FINAL_NORM).norm()
-    if drift > 1e-3 or abs(then.frame["entropy"][0] - now.frame["entropy"][0]) > 1e-3:
-        raise StoreError(
-            f"The cache at {store.path} was made with other settings: the hooks attached to the model now give "
-            "other numbers. It is unchanged. Use the same hooks, or another path."
-        )
+def _ask_again(observer: Observer, text: str) -> list[Shard]:
+    prompts = {text: observer.session.text.encode([text])[0]}
+    return list(observer.session.attempt([text], lambda texts: observer(texts, prompts)))
 
 
 def _remaining(observer: Observer, prompts: dict[str, Tokens], done: set[str]) -> list[list[str]]:
@@ -129,12 +127,17 @@ def _remaining(observer: Observer, prompts: dict[str, Tokens], done: set[str]) -
     return whole + observer.plan(strays)
 
 
-def _merged(earlier: list[Question], asked: list[Question]) -> list[Question]:
-    """The folder's questions after this call. None is lost, and a bare string does not erase its gold answers."""
+def with_stored_gold(earlier: list[Question], asked: list[Question]) -> list[Question]:
+    """A bare string does not erase the gold answers that a folder holds for it."""
     before = {question.text: question for question in earlier}
-    asked = [before.get(q.text, q) if q == Question(q.text) else q for q in asked]
+    return [before.get(q.text, q) if q == Question(q.text) else q for q in asked]
+
+
+def _merged(earlier: list[Question], asked: list[Question]) -> list[Question]:
+    """The folder's questions after this call. None is lost."""
+    before, asked = {question.text for question in earlier}, with_stored_gold(earlier, asked)
     now = {question.text: question for question in asked}
-    if before.keys() <= now.keys():
+    if before <= now.keys():
         return asked
     return [now.get(q.text, q) for q in earlier] + [q for q in asked if q.text not in before]
 
@@ -142,7 +145,8 @@ def _merged(earlier: list[Question], asked: list[Question]) -> list[Question]:
 def _sites(backend: Backend, hooks: Sequence[str]) -> list[str]:
     """The residual sites, then the user's in a fixed order."""
     standard, extra = residual_sites(backend.n_layers), set()
-    for name in [hooks] if isinstance(hooks, str) else hooks or ():
+    is_list = isinstance(hooks, Iterable) and not isinstance(hooks, str | bytes) and getattr(hooks, "ndim", 1) > 0
+    for name in hooks if is_list else [] if hooks is None else [hooks]:
         if not isinstance(name, str) or name.endswith(("pattern", "attn_scores")):
             raise InputError(f"hooks takes names of sites with one vector for each token, not {name!r}.")
         short = next((form for form in (name, f"hook_{name}") if f"blocks.0.{form}" in backend.points), None)

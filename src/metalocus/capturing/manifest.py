@@ -1,19 +1,18 @@
 """How a capture is being made, to store with it or to compare with what is stored."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 
-from metalocus.backends.identity import fingerprint
-from metalocus.cache.store import Manifest
+from metalocus.backends.identity import identify, library_versions
+from metalocus.cache.manifest import Manifest
 from metalocus.engine.session import Session
 
 
 def manifest_of(session: Session, sites: Sequence[str], max_new_tokens: int, *, quick: bool = False) -> Manifest:
     backend, text = session.backend, session.text
-    packages = ("metalocus", "transformer-lens", "transformers", "torch")
+    identity = identify(backend, reuse=quick)
     return Manifest(
         model=backend.name,
-        fingerprint=fingerprint(backend, reuse=quick),
+        fingerprint=identity.fingerprint,
         dtype=str(backend.dtype).removeprefix("torch."),
         prompt=text.prompt,
         chat=text.chat,
@@ -27,5 +26,6 @@ def manifest_of(session: Session, sites: Sequence[str], max_new_tokens: int, *, 
         d_model=backend.d_model,
         device=backend.device.type,
         revision=backend.revision,
-        versions={} if quick else {name: version(name) for name in packages},
+        versions=dict(library_versions()),
+        behaviour=identity.behaviour,
     )

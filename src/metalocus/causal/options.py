@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from metalocus.backends.identity import fingerprint
-from metalocus.cache.store import Manifest
+from metalocus.cache.manifest import BEHAVIOUR, CONFIGURATION, PROMPT, TOKENIZER, USER_HOOKS, WEIGHTS, Manifest
+from metalocus.capturing.manifest import manifest_of
 from metalocus.engine.session import Session
 from metalocus.errors import InputError, warn
 from metalocus.questions.prompt import Prompt
@@ -29,13 +29,16 @@ def session_for(model: object, origins: Iterable[Manifest], prompt: Prompt | Non
     made = list({id(origin): origin for origin in origins}.values())
     session = Session(model, prompt if prompt is not None or not made else made[0].prompt, token_budget)
     for origin in made:
-        if origin.identity()["prompt"] != session.text.resolved or origin.rendering != session.text.digest:
+        changed = origin.differences(manifest_of(session, origin.sites, origin.max_new_tokens, quick=True))
+        if PROMPT in changed or TOKENIZER in changed:
             raise InputError(
                 "The questions were labelled under another prompt or tokenizer, so their labels may not hold. "
                 "Leave prompt out, and use questions from one cache."
             )
-        if origin.fingerprint != fingerprint(session.backend, reuse=True):
+        if WEIGHTS in changed:
             warn(f"The questions were labelled by other weights ({origin.model}, {origin.dtype}) than this model's.")
-        if origin.user_hooks != session.backend.foreign_hooks:
+        if USER_HOOKS in changed:
             warn("The questions were labelled with other hooks attached to the model than it has now.")
+        for name in changed.keys() & {CONFIGURATION, BEHAVIOUR}:
+            warn(f"The questions were labelled under another {name} ({changed[name]}), so their labels may not hold.")
     return session

@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from metalocus.cli import ask, compare, report, run
+from metalocus.console import forgive_output
 from metalocus.errors import MetalocusError
 
 app = typer.Typer(
@@ -15,6 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.callback()(forgive_output)
 for command in (run.run, report.report, compare.compare, ask.ask):
     app.command()(command)
 

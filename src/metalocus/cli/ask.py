@@ -21,7 +21,7 @@ def ask(
 ) -> None:
     """Answer with a run's model, or abstain."""
     from metalocus.backends.load import load_model
-    from metalocus.study.run import open_abstainer
+    from metalocus.study.folder import open_abstainer
 
     abstainer = open_abstainer(folder, method)
     made = abstainer.manifest

@@ -14,7 +14,7 @@ def compare(
     """Set several runs on one axis of relative depth."""
     from metalocus.files import write_atomically
     from metalocus.study.compare import compare
-    from metalocus.study.run import open_run
+    from metalocus.study.folder import open_run
     from metalocus.views.display import page_html
 
     names = [path.parent.name if path.name == "cache" else path.name for path in map(Path.resolve, folders)]

@@ -21,6 +21,9 @@ def run(
     question_column: Annotated[str | None, Option(help="If the file's name for it is unusual.")] = None,
     answers_column: Annotated[str | None, Option(help="Likewise.")] = None,
     category_column: Annotated[str | None, Option(help="Likewise.")] = None,
+    group_column: Annotated[
+        str | None, Option(help="Marks questions, such as rewordings of one, that the statistics take as one unit.")
+    ] = None,
     prompt: Annotated[
         str | None, Option(help="'default', 'bare', a template with {question}, or a .json file of Prompt's fields.")
     ] = None,

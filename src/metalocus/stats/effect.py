@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from scipy import stats
 
+from metalocus.console import printable
+
 LEVEL = 0.05
 Z = float(stats.norm.isf(LEVEL / 2))
 
@@ -21,4 +23,4 @@ class Effect:
     def __str__(self) -> str:
         digits = 3 if "AUROC" in self.name else 2
         value, low, high = (f"{x:.{digits}f}".replace("-", "−") for x in (self.value, self.low, self.high))
-        return f"{self.name} = {value} [{low}, {high}]" + ("" if self.p is None else f", p = {self.p:.2g}")
+        return printable(f"{self.name} = {value} [{low}, {high}]" + ("" if self.p is None else f", p = {self.p:.2g}"))

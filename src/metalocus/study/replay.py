@@ -1,14 +1,14 @@
-"""The parts of a study that need the model, and their file, from which a report can be remade without it."""
+"""The stages of a study that need the model. A run stores each, to resume from and to remake its report without it.
 
-import json
-from dataclasses import asdict, dataclass
+A new stage is a field of `Replay` with a default, a row of `STAGES`, and a call of `stages.run` in `intervene`.
+"""
+
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from metalocus.analysis.locality import head_locality
 from metalocus.cache.cache import NAMES, Cache
@@ -17,48 +17,45 @@ from metalocus.causal.options import session_for
 from metalocus.causal.pairs import Pairs, find_pairs
 from metalocus.causal.patch import ALPHAS, patch_with
 from metalocus.causal.patch_result import CONTROLS, PatchSweep, summarise
-from metalocus.files import check_format, parquet_bytes, reading, write_atomically
 from metalocus.study.experiments import attempt
+from metalocus.study.stages import Plan, Stage, Stages, read_stages
 from metalocus.views.attention import Folded
 from metalocus.workers import Workers
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Replay:
-    patch: PatchSweep | str
-    """The result, or the reason why there is none."""
-    heads: list[Folded]
+    """Each stage's result, or the reason why there is none."""
 
-    def save(self, path: Path, settings: dict[str, Any], keys: list[str]) -> None:
-        """The patch's rows are the table. The rest, with the run's settings and questions, is its metadata."""
-        about = {
-            "format": FORMAT,
-            "settings": settings,
-            "keys": keys,
-            "heads": [asdict(side) | {"patterns": side.patterns.round(4).tolist()} for side in self.heads],
-            "patch": self.patch
-            if isinstance(self.patch, str)
-            else {"pairs": self.patch.pairs.to_dict("list"), "notes": self.patch.notes},
-        }
-        table = pa.Table.from_pandas(pd.DataFrame() if isinstance(self.patch, str) else self.patch.frame)
-        metadata = table.schema.metadata | {b"metalocus": json.dumps(about)}
-        write_atomically(path, parquet_bytes(table.replace_schema_metadata(metadata)))
+    patch: PatchSweep | str = "No patching was stored here. `metalocus run` does it."
+    heads: list[Folded] = field(default_factory=list)
 
     @classmethod
-    def load(cls, path: Path) -> tuple["Replay", dict[str, Any], list[str]]:
-        with reading(path):
-            table = pq.read_table(path, page_checksum_verification=True)
-            about = json.loads(table.schema.metadata[b"metalocus"])
-            check_format(path, about["format"], FORMAT)
-            patch, settings = about["patch"], about["settings"]
-            if not isinstance(patch, str):
-                patch = summarise(
-                    table.to_pandas(), pd.DataFrame(patch["pairs"]), CONTROLS, NAMES, patch["notes"], settings["seed"]
-                )
-            heads = [Folded(s["question"], s["tokens"], s["heads"], np.array(s["patterns"])) for s in about["heads"]]
-            return cls(patch, heads), settings, about["keys"]
+    def load(cls, folder: Path) -> tuple["Replay", Plan | None]:
+        results, plan = read_stages(folder, STAGES)
+        return cls(**results), plan
+
+
+def _pack_patch(patch: PatchSweep) -> tuple[pd.DataFrame, Any]:
+    return patch.frame, {"pairs": patch.pairs.to_dict("list"), "notes": patch.notes}
+
+
+def _unpack_patch(frame: pd.DataFrame, about: Any, seed: int) -> PatchSweep:
+    return summarise(frame, pd.DataFrame(about["pairs"]), CONTROLS, NAMES, about["notes"], seed)
+
+
+def _pack_heads(heads: list[Folded]) -> tuple[pd.DataFrame, Any]:
+    return pd.DataFrame(), [asdict(side) | {"patterns": side.patterns.round(4).tolist()} for side in heads]
+
+
+def _unpack_heads(_frame: pd.DataFrame, about: Any, _seed: int) -> list[Folded]:
+    return [Folded(side["question"], side["tokens"], side["heads"], np.array(side["patterns"])) for side in about]
+
+
+STAGES = {
+    "patch": Stage("replay.parquet", _pack_patch, _unpack_patch),
+    "heads": Stage("heads.parquet", _pack_heads, _unpack_heads),
+}
 
 
 def intervene(
@@ -70,17 +67,27 @@ def intervene(
     layers: object = None,
     seed: int = 0,
     token_budget: int | None = None,
+    folder: Path | None = None,
+    plan: Plan | None = None,
 ) -> Replay:
-    """Patch `pairs`, or up to that many from the cache, and read the attention of the first."""
+    """Patch `pairs`, or up to that many from the cache, and read the attention of the shortest.
+
+    With a run's `folder` and `plan`, each stage is stored there, and one that is there already is not repeated.
+    """
     given = [] if isinstance(pairs, int) else [pair.origin.manifest for pair in pairs if pair.origin]
     session = session_for(model, [cache.manifest, *given], None, token_budget)
     found = attempt(lambda: find_pairs(cache, pairs, seed)) if isinstance(pairs, int) else pairs
-    patch = found if isinstance(found, str) else patch_with(workers, session, found, layers, ALPHAS, CONTROLS, seed)
-    if not workers.leads:
-        return Replay(patch, [])
-    locality = attempt(lambda: head_locality(cache, seed=seed))
-    shown = (
-        cache.questions[:1] if isinstance(found, str) else min(found, key=lambda pair: sum(len(q.text) for q in pair))
-    )
-    heads = None if isinstance(locality, str) else locality.most_different
-    return Replay(patch, show_attention(model, shown, heads, prompt=cache.prompt).folded())
+
+    def patch() -> PatchSweep | str:
+        return found if isinstance(found, str) else patch_with(workers, session, found, layers, ALPHAS, CONTROLS, seed)
+
+    def heads() -> list[Folded]:
+        if not workers.leads:
+            return []
+        locality = attempt(lambda: head_locality(cache, seed=seed))
+        chosen = None if isinstance(locality, str) else locality.most_different
+        shown = cache.questions[:1] if isinstance(found, str) else min(found, key=lambda p: sum(len(q.text) for q in p))
+        return show_attention(model, shown, chosen, prompt=cache.prompt).folded()
+
+    stages = Stages(STAGES, workers, folder, plan)
+    return Replay(patch=stages.run("patch", patch, layers=layers), heads=stages.run("heads", heads))

@@ -16,7 +16,7 @@ from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.cache.store import key_of
 from metalocus.causal.pairs import USUAL_PAIRS, as_pairs
-from metalocus.errors import InputError
+from metalocus.errors import InputError, checked_count
 from metalocus.files import checked_path, write_atomically
 from metalocus.study.experiments import Observations, observe
 from metalocus.study.replay import Replay, intervene
@@ -26,7 +26,7 @@ from metalocus.views.attention import last_token_figure
 from metalocus.views.display import render
 from metalocus.workers import Workers
 
-FORMAT = 1
+FORMAT = 2
 
 
 def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = None, seed: int = 0) -> Path:
@@ -37,11 +37,11 @@ def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = No
         pairs: To patch; by default, `make_pairs(cache)`.
     """
     checked_cache(cache)
-    path = checked_path(path)
+    path, seed = checked_path(path), checked_count(seed, "seed", least=0)
     if model is None and pairs is not None:
         raise InputError("Patching those pairs needs the model. Pass model= too.")
     if model is None:
-        replay = Replay("Patching needs the model. Pass model= to metalocus.report.", [])
+        replay = Replay("Patching needs the model. Pass model= to metalocus.report.")
     else:
         replay = intervene(
             model, cache, workers=Workers(), pairs=USUAL_PAIRS if pairs is None else as_pairs(pairs), seed=seed
@@ -116,7 +116,8 @@ class Study:
         )
         write_atomically(path, page.encode())
 
-    def write_results(self, path: Path) -> None:
+    def write_results(self, path: Path, files: Mapping[str, str]) -> None:
+        """`files` has a hash of each of the run's other files."""
         seen = self.seen
         experiments = {
             "entropy": _record(seen.entropy, "frame", "first_tokens"),
@@ -131,6 +132,7 @@ class Study:
             "claims": list(map(asdict, self.claims)),
             "run": self._run(),
             "experiments": experiments,
+            "files": files,
         }
         strict = json.loads(json.dumps(results), parse_constant=lambda _: None)  # NaN is not JSON
         write_atomically(path, json.dumps(strict, indent=1, ensure_ascii=False).encode())
@@ -163,17 +165,23 @@ class Study:
 
     def _run(self) -> dict[str, Any]:
         """All that it takes to repeat the run, and to tell whether a repeat had the same inputs."""
-        made, frame = asdict(self.cache.manifest), self.cache.frame
-        asked = json.dumps([(q.text, q.aliases, q.category) for q in self.cache.questions])
-        counts = {
-            "n_questions": len(frame),
-            "n_known": int(frame["known"].sum()),
-            "n_unknown": int((~frame["known"]).sum()),
-            "n_cut_off": int((frame["stop"] == "length").sum()),
-            "questions_hash": key_of(asked),
-        }
-        made["sites"] = made["sites"][made["n_layers"] + 2 :]
-        return {**self.settings, **counts, **made, "analysed_by": f"metalocus {version('metalocus')}"}
+        return {**self.settings, **cache_record(self.cache), "analysed_by": f"metalocus {version('metalocus')}"}
+
+
+def cache_record(cache: Cache) -> dict[str, Any]:
+    """The questions and labels in brief, and how they were captured."""
+    made, frame = asdict(cache.manifest), cache.frame
+    asked = json.dumps([(q.text, q.aliases, q.category) for q in cache.questions])
+    counts = {
+        "n_questions": len(frame),
+        "n_known": int(frame["known"].sum()),
+        "n_unknown": int((~frame["known"]).sum()),
+        "n_cut_off": int((frame["stop"] == "length").sum()),
+        "questions_hash": key_of(asked),
+    }
+    made["sites"] = made["sites"][made["n_layers"] + 2 :]
+    del made["behaviour"], made["format1_shards"]  # of no use to a reader
+    return counts | made
 
 
 def _section(id: str, title: str, result: Result | str) -> Section:

@@ -1,29 +1,29 @@
-"""The whole study into one folder, and reading that folder back."""
+"""The whole study into one folder, and again from that folder."""
 
 import json
 import shlex
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
-from datetime import datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from metalocus.abstain.abstainer import Abstainer
-from metalocus.abstain.scores import METHODS
 from metalocus.backends.load import load_model
 from metalocus.cache.cache import Cache
-from metalocus.cache.store import key_of
-from metalocus.capturing.capture import capture_with
-from metalocus.causal.pairs import as_pairs
+from metalocus.cache.store import Store, key_of
+from metalocus.capturing.capture import capture_with, with_stored_gold
+from metalocus.causal.pairs import Pairs, as_pairs
 from metalocus.causal.patch import checked_layers
 from metalocus.engine.session import Session
 from metalocus.errors import InputError, StoreError, checked_count, checked_fraction, warn
-from metalocus.files import claimed, read_versioned_json, writing
+from metalocus.files import claimed
 from metalocus.questions.load import load_questions
 from metalocus.questions.prompt import SLOT, Prompt
 from metalocus.study.experiments import observe
-from metalocus.study.replay import Replay, intervene
-from metalocus.study.report import FORMAT as RESULTS_FORMAT
+from metalocus.study.folder import RESULTS, cache_hash, make_way, open_run, read_results, write_run
+from metalocus.study.replay import intervene
 from metalocus.study.report import Study
+from metalocus.study.stages import Plan
 from metalocus.workers import Workers
 
 
@@ -38,6 +38,7 @@ class Options:
     question_column: str | None
     answers_column: str | None
     category_column: str | None
+    group_column: str | None
     prompt: str | None
     max_new_tokens: int
     hooks: str | None
@@ -59,8 +60,8 @@ class Options:
 
 
 def run_study(options: Options, out: Path) -> Study | None:
-    """Write `cache/`, `abstainers/`, `replay.parquet`, `results.json` and `report.html` into `out`."""
-    columns = {role: getattr(options, f"{role}_column") for role in ("question", "answers", "category")}
+    """Write `cache/`, the stages' files, `abstainers/`, `report.html` and `results.json` into `out`."""
+    columns = {role: getattr(options, f"{role}_column") for role in ("question", "answers", "category", "group")}
     seed = checked_count(options.seed, "--seed", least=0)
     questions = load_questions(options.questions, limit=options.limit, seed=seed, **columns)
     pairs = (
@@ -88,85 +89,51 @@ def run_study(options: Options, out: Path) -> Study | None:
         session.text.encode([question.text for pair in pairs for question in pair])
     hooks = options.hooks.split(",") if options.hooks else []
     with claimed(out / "run.lock", active=workers.leads):
+        with suppress(StoreError):  # the run analyses what its cache will hold, so that a report of it agrees
+            questions = with_stored_gold(Store(out / "cache").questions()[0], questions)
         cache = capture_with(workers, session, questions, out / "cache", options.max_new_tokens, hooks)
+        settings = {"command": options.command(), "questions": options.questions, "limit": options.limit, "seed": seed}
+        plan = _plan(cache, pairs, settings | targets)
+        if workers.leads:
+            make_way(out, plan)
         replay = intervene(
-            model, cache, workers=workers, pairs=pairs, layers=layers, seed=seed, token_budget=options.token_budget
+            model,
+            cache,
+            workers=workers,
+            pairs=pairs,
+            layers=layers,
+            seed=seed,
+            token_budget=options.token_budget,
+            folder=out,
+            plan=plan,
         )
         workers.leave()
         if not workers.leads:
             return None
-        settings = {
-            "command": options.command(),
-            "questions": options.questions,
-            "limit": options.limit,
-            "seed": seed,
-            **targets,
-        }
-        _set_aside_another_run(out, options.command())
-        replay.save(out / "replay.parquet", settings, [key_of(question.text) for question in questions])
-        study = Study(cache, observe(cache, seed=seed, **targets), replay, settings)
-        for method in METHODS:
-            if method in study.seen.abstainers:
-                study.seen.abstainers[method].save(_abstainer_file(out, method))
-            else:
-                _abstainer_file(out, method).unlink(missing_ok=True)  # an earlier run's
-        study.write_results(out / "results.json")
-        study.write_page(out / "report.html")
+        study = Study(cache, observe(cache, seed=seed, **targets), replay, plan.settings)
+        write_run(out, study)
     return study
-
-
-def _set_aside_another_run(out: Path, command: str) -> None:
-    """Results of another command move to `earlier/`, so that sharing a cache loses none."""
-    if not (out / "results.json").exists():
-        return
-    earlier = read_versioned_json(out / "results.json", RESULTS_FORMAT, lambda results: results["run"]["command"])
-    if earlier != command:
-        folder = out / "earlier" / datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-        with writing(folder):
-            folder.mkdir(parents=True)
-            for name in ("abstainers", "replay.parquet", "report.html", "results.json"):
-                if (out / name).exists():
-                    (out / name).rename(folder / name)
-        warn(f"{out} held the results of another command. They are now in {folder}.")
-
-
-def open_run(folder: Path) -> tuple[Cache, Replay, dict[str, Any]]:
-    """A run's folder, or a bare cache. A run's cache may hold more questions than the run asked."""
-    cache = Cache.open(folder / "cache" if (folder / "cache").is_dir() else folder)
-    if not (folder / "replay.parquet").exists():
-        return cache, Replay("No patching was stored here. `metalocus run` does it.", []), {"seed": 0}
-    replay, settings, keys = Replay.load(folder / "replay.parquet")
-    stored = [key_of(question.text) for question in cache.questions]
-    if stored == keys:
-        return cache, replay, settings
-    place = {key: row for row, key in enumerate(stored)}
-    if not place.keys() >= set(keys):
-        raise StoreError(f"The cache in {folder} lacks some of that run's questions. Repeat: {settings['command']}")
-    return cache[[place[key] for key in keys]], replay, settings
 
 
 def reopen_study(folder: Path) -> Study:
     cache, replay, settings = open_run(folder)
     seen = observe(cache, seed=settings["seed"], coverage=settings.get("coverage"), risk=settings.get("risk"))
-    return Study(cache, seen, replay, settings)
+    study = Study(cache, seen, replay, settings)
+    if results := read_results(folder):
+        then = {claim["id"]: claim["verdict"] for claim in results["claims"]}
+        if changed := [f"{c.id} is now {c.verdict!r}" for c in study.claims if then.get(c.id, c.verdict) != c.verdict]:
+            warn(
+                f"Today's analysis departs from {folder / RESULTS}: {', '.join(changed)}. "
+                f"To bring it up to date, repeat: {settings['command']}"
+            )
+    return study
 
 
-def open_abstainer(source: Path, method: str | None) -> Abstainer:
-    """A saved abstainer, or one of a run's: by default the last in `METHODS` that it could fit."""
-    if source.is_file():
-        return Abstainer.load(source)
-    saved = [name for name in METHODS if _abstainer_file(source, name).is_file()]
-    if not saved:
-        raise StoreError(
-            f"{source} holds no abstainer. `metalocus run --out {source}` fits them, given enough labelled questions."
-        )
-    if method is not None and method not in saved:
-        raise InputError(f"{source} has no {method!r} abstainer. Choose from {', '.join(saved)}.")
-    return Abstainer.load(_abstainer_file(source, method or saved[-1]))
-
-
-def _abstainer_file(folder: Path, method: str) -> Path:
-    return folder / "abstainers" / f"{method}.safetensors"
+def _plan(cache: Cache, pairs: Pairs | int, settings: dict[str, Any]) -> Plan:
+    held = cache_hash(cache)
+    given = pairs if isinstance(pairs, int) else [(q.text, q.aliases, q.category) for pair in pairs for q in pair]
+    inputs = key_of(json.dumps([held, given, settings["seed"], version("metalocus")]))
+    return Plan(settings, [key_of(question.text) for question in cache.questions], held, inputs)
 
 
 def _prompt(text: str | None) -> Prompt | None:

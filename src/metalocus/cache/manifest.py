@@ -1,0 +1,145 @@
+"""How a cache was made, and in what two caches' settings differ."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from metalocus.cache.labels import GRADERS, GRADING_RULES
+from metalocus.cache.upgrade import upgrade_manifest
+from metalocus.questions.prompt import Prompt
+
+FORMAT = 2
+RENDERING_RULES = 1  # no release has yet changed how a given prompt becomes tokens
+# How far, relative to their size, one model's outputs may lie apart on two machines or in two batches.
+TOLERANCE = {"bfloat16": 0.15, "float16": 0.03}
+STRICT = 1e-3
+
+WEIGHTS, CONFIGURATION, BEHAVIOUR = "model weights", "model configuration", "model behaviour"
+PROMPT, TOKENIZER, USER_HOOKS = "prompt", "tokenizer or chat template", "hooks attached to the model"
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What tells apart models that hold the same set of weights."""
+
+    names: str
+    """A hash of the weights' names, which a library may change."""
+    placement: str
+    """A hash of which weight has which name."""
+    configuration: dict[str, Any]
+    probe: list[list[float]] | None
+    """A sketch of the logits on a fixed text, at a few positions. `None` if the user's code cannot take that text."""
+    machine: str
+    """A hash of the hardware and software that the probe ran on. Where it is equal, so is the rounding."""
+
+    def differences(self, other: "Behaviour", dtype: str) -> dict[str, str]:
+        if self.names == other.names and self.placement != other.placement:
+            return {WEIGHTS: "the same tensors in other places"}
+        then, now = self.configuration, other.configuration
+        # A setting that only one of them has came with a new version of transformers, or with another setting.
+        if changed := [name for name in then if name in now and then[name] != now[name]]:
+            return {CONFIGURATION: ", ".join(f"{name} {then[name]} then, {now[name]} now" for name in changed)}
+        if self.probe is None or other.probe is None or np.shape(self.probe) != np.shape(other.probe):
+            drift = 0.0 if self.probe == other.probe else 1.0
+        else:
+            drift = relative_distance(np.array(self.probe), np.array(other.probe))
+        if drift > (STRICT if self.machine == other.machine else TOLERANCE.get(dtype, STRICT)):
+            causes = "hooks attached to it, an adapter or a replaced forward"
+            return {BEHAVIOUR: f"its logits on a fixed text differ by {drift:.1%}; look for {causes}"}
+        return {}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """How a cache was made."""
+
+    model: str
+    fingerprint: str
+    dtype: str
+    prompt: Prompt
+    chat: bool
+    rendering: str
+    max_new_tokens: int
+    stop_ids: list[int]
+    sites: list[str]
+    user_hooks: list[str]
+    n_layers: int
+    n_heads: int
+    d_model: int
+    device: str
+    revision: str | None
+    versions: dict[str, str]
+    behaviour: Behaviour | None = None
+    """Format 1 did not record it."""
+    grading_rules: int = GRADING_RULES
+    rendering_rules: int = RENDERING_RULES
+    format1_shards: Sequence[str] | None = ()
+    """The shards with no copy of the manifest that belong here. `None` until the model has vouched for them."""
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Manifest":
+        data = upgrade_manifest(data)
+        stored = _build(cls, data)
+        if stored.grading_rules not in GRADERS or stored.rendering_rules != RENDERING_RULES:
+            raise ValueError("unknown rules")
+        if not all(isinstance(n, int) for n in (stored.n_layers, stored.d_model, stored.max_new_tokens)):
+            raise ValueError("a size is not a number")
+        return replace(
+            stored,
+            prompt=_build(Prompt, data["prompt"]),
+            sites=list(stored.sites),
+            behaviour=data["behaviour"] and _build(Behaviour, data["behaviour"]),
+            format1_shards=None if stored.format1_shards is None else tuple(stored.format1_shards),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT} | asdict(self)
+
+    @property
+    def resolved_prompt(self) -> Prompt:
+        """The prompt with `chat` as it was decided then."""
+        return replace(self.prompt, chat=self.chat)
+
+    def identity(self) -> dict[str, object]:
+        """The settings that decide the numbers, under the names that a user knows them by."""
+        return {
+            "dtype": self.dtype,
+            WEIGHTS: self.fingerprint,
+            PROMPT: self.resolved_prompt,
+            TOKENIZER: self.rendering,
+            "max_new_tokens": self.max_new_tokens,
+            "stop tokens": self.stop_ids,
+            "hooks": self.sites[self.n_layers + 2 :],
+            USER_HOOKS: self.user_hooks,
+        }
+
+    def differences(self, other: "Manifest") -> dict[str, str]:
+        """Each setting in which `other` departs from this one, and how."""
+        ours, theirs = self.identity(), other.identity()
+        changed = [name for name in ours if ours[name] != theirs[name]]
+        if PROMPT in changed and TOKENIZER in changed:
+            changed.remove(TOKENIZER)
+        ours[WEIGHTS], theirs[WEIGHTS] = (f"{m.model} {m.fingerprint[:8]}" for m in (self, other))
+        found = {name: f"{ours[name]} then, {theirs[name]} now" for name in changed}
+        if self.behaviour and other.behaviour and not found.keys() & {WEIGHTS, USER_HOOKS, "dtype"}:
+            found |= self.behaviour.differences(other.behaviour, self.dtype)
+        return found
+
+    def difference(self, other: "Manifest", *, ignore: Sequence[str] = ()) -> str | None:
+        """The same in words."""
+        return (
+            "; ".join(f"{name} ({how})" for name, how in self.differences(other).items() if name not in ignore) or None
+        )
+
+
+def relative_distance(then: np.ndarray, now: np.ndarray) -> float:
+    """The largest distance between two matching rows, as a share of the first one's length."""
+    lengths = np.linalg.norm(then, axis=-1).clip(min=1e-30)
+    return float((np.linalg.norm(then - now, axis=-1) / lengths).max())
+
+
+def _build(kind: type, data: Mapping[str, Any]) -> Any:
+    """A dataclass from its fields' values. Keys of a later release are ignored."""
+    return kind(**{field.name: data[field.name] for field in fields(kind)})

@@ -1,0 +1,56 @@
+"""Reading a cache's folder whole, and regrading it in place."""
+
+from dataclasses import replace
+
+from metalocus.cache.labels import GRADING_RULES, Labels, count_changed, grade, warn_if_outdated
+from metalocus.cache.provenance import contradicting
+from metalocus.cache.rows import Rows
+from metalocus.cache.store import Store, key_of
+from metalocus.errors import StoreError, warn
+from metalocus.questions.question import Question
+
+
+def read_folder(store: Store) -> tuple[Rows, list[Question], Labels]:
+    """The finished questions, with the labels that they were given."""
+    rows, _, present, labels = _read(store)
+    if rows.manifest.grading_rules != GRADING_RULES:
+        warn_if_outdated(store.path, present, rows.answers(present), labels)
+    return rows, present, labels
+
+
+def regrade_folder(store: Store) -> None:
+    store.manifest()  # so that no lock is left in what is not a cache
+    with store.claimed():
+        rows, questions, present, _ = _read(store)
+        manifest = replace(rows.manifest, grading_rules=GRADING_RULES)
+        labels = grade(present, rows.answers(present), GRADING_RULES) if present == questions else None
+        store.write_manifest(manifest)  # from here on, the labels of other rules are not served
+        store.write_questions(questions, labels, manifest)
+
+
+def _read(store: Store) -> tuple[Rows, list[Question], list[Question], Labels]:
+    manifest = store.manifest()
+    questions, labels = store.questions(manifest)
+    shards = store.shards(manifest)
+    unchecked = manifest.format1_shards is None
+    if unchecked and (twice := contradicting(shards)):
+        raise StoreError(_mixed(store, f"{twice[0].name} and {twice[1].name} hold the same question"))
+    rows = Rows(manifest, shards)
+    present = [question for question in questions if key_of(question.text) in rows.index]
+    if len(present) < len(questions):
+        state = f"The cache at {store.path} holds {len(present):,} of its {len(questions):,} questions"
+        if labels is not None or not present:
+            raise StoreError(f"{state}: shards are missing. Run the same capture again to compute them.")
+        warn(f"{state}, the longest ones. Run the same capture again to finish it.")
+    if labels is None:
+        labels = grade(present, rows.answers(present), manifest.grading_rules)
+    elif unchecked and (n := count_changed(present, rows.answers(present), labels["known"], manifest.grading_rules)):
+        warn(_mixed(store, f"unless its labels were edited, {n:,} of them were given to other answers"))
+    return rows, questions, present, labels
+
+
+def _mixed(store: Store, evidence: str) -> str:
+    return (
+        f"Some shards in {store.path} come from another cache: {evidence}. Run the same capture again, which asks "
+        "the model which are its own."
+    )

@@ -1,0 +1,42 @@
+"""One upgrader for each old format. Each works on what was read, and writes nothing. See docs/cache-format.md."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Json = Mapping[str, Any]
+
+
+def upgrade_manifest(manifest: Json) -> Json:
+    """Of a cache or an abstainer. Format 1 knew one way to grade and to render, and a model by its weights alone."""
+    if manifest["format"] == 1:
+        added = {"behaviour": None, "grading_rules": 1, "rendering_rules": 1, "format1_shards": None}
+        manifest = {**manifest, **added, "format": 2}
+    return manifest
+
+
+def upgrade_questions(columns: Json) -> Json:
+    """Format 1 had no groups."""
+    return {"group": [None] * len(columns["text"]), **columns}
+
+
+def upgrade_abstainer(about: Json) -> Json:
+    """In format 1, the manifest inside an abstainer had no format number of its own."""
+    if about["format"] == 1:
+        about = {**about, "format": 2, "manifest": {**about["manifest"], "format": 1}}
+    return about
+
+
+def upgrade_stage(about: Json) -> Json:
+    """Format 1 kept the patch, the heads and the run's plan in `replay.parquet`, and not what they were made from."""
+    if about["format"] == 1:
+        stages = {"patch": about["patch"], "heads": about["heads"]}
+        plan = {"settings": about["settings"], "keys": about["keys"], "cache": None, "inputs": None}
+        about = {"format": 2, "options": None, "stages": stages, "plan": plan}
+    return about
+
+
+def upgrade_results(results: Json) -> Json:
+    """Format 1 did not hash the run's other files."""
+    if results["format"] == 1:
+        results = {**results, "format": 2, "files": None}
+    return results
