@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from metalocus.causal.steer import steer_sweep
     from metalocus.engine.session import to_tokens
     from metalocus.errors import MetalocusError, MetalocusWarning
+    from metalocus.questions.grading import grade
     from metalocus.questions.load import load_questions
     from metalocus.questions.prompt import Prompt
     from metalocus.questions.question import Question
@@ -41,6 +42,7 @@ __all__ = [
     "compare",
     "entropy_test",
     "fit_abstainer",
+    "grade",
     "head_locality",
     "load_model",
     "load_questions",
@@ -70,6 +72,7 @@ _HOMES = {
     "MetalocusWarning": "errors",
     "load_model": "backends.load",
     "to_tokens": "engine.session",
+    "grade": "questions.grading",
     "load_questions": "questions.load",
     "Prompt": "questions.prompt",
     "Question": "questions.question",

@@ -1,8 +1,16 @@
+import datetime
+import tomllib
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import metalocus as ml
 from metalocus.errors import InputError
+from metalocus.questions import grading_format1
 from metalocus.questions.grading import contains_alias, exact_match, normalize
 from metalocus.questions.question import MAX_TEXT_LENGTH, Question
 
@@ -69,7 +77,101 @@ def test_wrong_answers_fail(alias, answer):
     assert exact_match(question, answer) is False
 
 
-def test_an_alias_from_the_question_counts_only_as_the_whole_answer():
+CASES = tomllib.loads(Path(__file__).with_name("answers.toml").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("rule", CASES)
+def test_each_rule_in_both_directions(rule):
+    misgraded = [
+        (case["gold"], answer)
+        for case in CASES[rule]
+        for side, expected in (("right", True), ("wrong", False))
+        for answer in case[side]
+        if ml.grade(Question(case["question"], case["gold"]), answer) is not expected
+    ]
+    assert misgraded == []
+
+
+@quick
+@given(st.integers(-(10**9), 10**9), st.sampled_from([1, 2, 4, 100]), st.integers(-3, 3), st.data())
+def test_a_number_is_right_if_and_only_if_its_value_is(numerator, denominator, error, data):
+    gold, given_value = Fraction(numerator, denominator), Fraction(numerator + error, denominator)
+
+    def spell(value):
+        forms = [str(value), f"{float(value):.2f}", f"{float(value):,.3f}".replace("-", "−")]
+        return data.draw(st.sampled_from(forms))
+
+    frame = data.draw(st.sampled_from(["{}", "It is {}.", "${}", "about {} km", "答案是{}。"]))
+    assert ml.grade(Question("How far?", spell(gold)), frame.format(spell(given_value))) is (error == 0)
+
+
+DATE_FORMS = st.sampled_from(["{0.day} {0:%B %Y}", "{0:%b}. {0.day}, {0:%Y}", "{0:%Y-%m-%d}", "{0:%Y年%m月%d日}"])
+
+
+@quick
+@given(
+    st.dates(datetime.date(1100, 1, 1), datetime.date(2100, 1, 1)),
+    st.sampled_from([0, 0, 1, 31, 365]),
+    DATE_FORMS,
+    DATE_FORMS,
+)
+def test_a_date_is_right_if_and_only_if_it_is_the_same_day(day, error, gold_form, answer_form):
+    answer = answer_form.format(day + datetime.timedelta(error))
+    assert ml.grade(Question("When?", gold_form.format(day)), f"It was on {answer}.") is (error == 0)
+
+
+WORDS = "Lima or and not a A. B. the than one half hundred million point minus may of 1 0 1999 か 十 万 서 <think>"
+pieces = st.sampled_from([*WORDS.split(), *" ,.-/:?$%^(\n'²½"])
+jumbles = st.lists(st.tuples(pieces, st.sampled_from(["", " "])).map("".join), max_size=10).map("".join)
+
+
+@quick
+@given(jumbles, jumbles.filter(str.strip), jumbles, jumbles)
+def test_any_text_is_graded_and_an_exact_match_is_right(text, alias, before, after):
+    for question in (Question(f"{text}?", alias), Question(f"{text} {alias} {after}", alias)):
+        for answer in (before + alias + after, after):
+            verdict = ml.grade(question, answer)
+            assert verdict is not None or "<think>" in answer
+            assert verdict or not ml.grade(question, answer, "exact")
+
+
+def test_an_unfinished_thought_has_no_label():
+    question = Question("What is the capital of Peru?", "Lima")
+    assert ml.grade(question, "<think>It may be Lima, but") is None
+    assert ml.grade(question, "<think>It may be Lima, but", "exact") is None
+
+
+def test_a_grader_is_a_name_or_a_function():
+    question = Question("How many?", "2")
+    assert [ml.grade(question, "It has two.", name) for name in (None, "alias", "exact")] == [True, True, False]
+    assert ml.grade(question, "<think>3?</think> Two.", "exact") is True
+    assert ml.grade(question, "xx", lambda asked, answer: np.equal(len(answer), int(asked.aliases[0]))) is True
+    assert ml.grade(question, "2", lambda asked, answer: None) is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("Why?", "So"), "ml.Question"),
+        ((Question("Why?", "So"), None), "must be text"),
+        ((Question("Why?", "So"), "So", "fuzzy"), "'alias', 'exact'"),
+        ((Question("Why?", "So"), "So", 3), "'alias', 'exact'"),
+        ((Question("Why?", "So"), "So", lambda question, answer: "no"), "True, False or None"),
+        ((Question("Why?", "So"), "So", lambda question, answer: 0.4), "True, False or None"),
+    ],
+)
+def test_what_cannot_be_graded_is_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        ml.grade(*arguments)
+
+
+def test_format_1_grades_as_it_did():
+    for gold, answer, verdict in [("Don", "I don't know", True), ("-7", "7", True), ("29", "$29.00", False)]:
+        assert grading_format1.contains_alias(Question("Name one", gold), answer) is verdict
+        assert contains_alias(Question("Name one", gold), answer) is not verdict
+
+
+def test_an_alias_from_the_question_is_not_right_as_an_echo():
     question = Question("What is the capital of Mexico?", ["Mexico City", "Mexico"])
     assert not contains_alias(question, "The capital of Mexico is Lima")
     assert contains_alias(question, "The capital of Mexico is Mexico City")

@@ -1,107 +1,123 @@
-"""Whether an answer is right."""
+"""Whether an answer is right. docs/grading.md states the rules, and `rules/` has a file for each."""
 
-import re
-import unicodedata
+import reprlib
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
+from metalocus.errors import InputError
+from metalocus.questions.grading_format1 import normalize
 from metalocus.questions.question import Question
+from metalocus.questions.rules.denial import Denials
+from metalocus.questions.rules.echo import answers_in_spite_of_echo, asking_sentence, without_copies
+from metalocus.questions.rules.final import final_answer
+from metalocus.questions.rules.guesses import is_one_of_several
+from metalocus.questions.rules.options import Option, labelled_options, listed_rivals, picks_gold
+from metalocus.questions.rules.reading import Mention, Reading, outermost
+from metalocus.questions.rules.spellings import find_alias, is_whole_answer, might_occur, possible_aliases, read_alias
 
-_ARTICLES = frozenset({"a", "an", "the"})
-# Words that a wrong answer may use in passing. As gold answers they are element symbols, acronyms and titles.
-_EVERYDAY = re.compile(
-    r"am|an|and|are|as|at|be|by|do|for|he|her|if|in|is|it|me|my|no|of|on|or|re|so|the|to|up|us|we|who"
-)
-_ACCENT = re.compile("[\u0300-\u036f\u00ad\u200b\ufe0f]")
-_NUMBER_PADDING = re.compile(r"(?<=\d)(?:,(?=\d{3}(?!\d))|\.0(?![.,]?\d))")  # as in 1,000 and 1969.0
-# A decimal point and the signs of C++ and F# belong to their word.
-_PUNCTUATION = re.compile(r"""[!"$%&'()*,\-/:;<=>?@\[\\\]^_`{|}~]|\.(?!(?<=\d\.)\d)|(?<![a-z+])[+#]|[+#](?=\w)""")
-_LETTERS = {
-    "ø": "o",
-    "ł": "l",
-    "đ": "d",
-    "ð": "d",
-    "þ": "th",
-    "ı": "i",
-    "ħ": "h",
-    "æ": "ae",
-    "œ": "oe",
-    "ʻ": " ",
-    "ʼ": " ",
-}
-_CLAUSE_END = re.compile(r"""["'’”*]*[ \t]*(?:[.,;:!?()\n]|$)""")
+__all__ = ["GRADERS", "Grader", "contains_alias", "exact_match", "grade", "normalize"]
+
+Grader = Callable[[Question, str], bool | None]
+
+_read_question = lru_cache(maxsize=64)(Reading)
 
 
-def normalize(text: str) -> str:
-    """Drop case, accents, punctuation and articles, as TriviaQA does. `1,000` and `3.5` stay one word."""
-    return " ".join([word for word in _words(text) if word not in _ARTICLES])
+def grade(question: Question, answer: str, grader: str | Grader | None = None) -> bool | None:
+    """Whether an answer is right; `None` if there is no gold answer, or the answer is an unfinished thought.
+
+    Args:
+        question: The question, with its gold answers.
+        answer: What the model wrote.
+        grader: `"alias"`, the default, asks whether the answer asserts a gold answer, and `"exact"` whether it is one
+            and no more. A function `grader(question, answer)` returns `True`, `False` or `None`.
+    """
+    if not isinstance(question, Question):
+        raise InputError(f"Pass ml.Question(text, gold_answers) as the question, not {reprlib.repr(question)}.")
+    if not isinstance(answer, str):
+        raise InputError(f"The answer must be text, not {reprlib.repr(answer)}.")
+    if grader is None or isinstance(grader, str):
+        grader = GRADERS.get("alias" if grader is None else grader, grader)
+    if not callable(grader):
+        raise InputError(f"grader must be one of {list(GRADERS)} or a function, not {reprlib.repr(grader)}.")
+    verdict = grader(question, answer)
+    if verdict is None:
+        return None
+    if getattr(verdict, "ndim", 0) or verdict not in (True, False):
+        raise InputError(f"A grader must return True, False or None, not {reprlib.repr(verdict)}.")
+    return bool(verdict)
 
 
 def exact_match(question: Question, answer: str) -> bool | None:
-    """Whether the whole answer is a gold alias once normalised; `None` if there is no gold answer."""
-    if not question.aliases:
+    """Whether the final answer is a gold answer and no more."""
+    final = final_answer(answer)
+    if not question.aliases or final is None:
         return None
-    key = _key(answer)
-    return any(_key(alias) == key for alias in question.aliases)
+    reading = Reading(final)
+    is_alias = answer.strip() in map(str.strip, question.aliases)
+    return is_alias or any(is_whole_answer(alias, reading) for alias in possible_aliases(question.aliases, reading))
 
 
 def contains_alias(question: Question, answer: str) -> bool | None:
-    """Whether the answer holds a gold alias as whole words; `None` if there is no gold answer.
-
-    An alias that only repeats words of the question counts only as the whole answer. An alias that is one letter
-    or an everyday word (`I`, `In`, `US`, `The Who`) must be used as a name, not in passing.
-    """
-    if not question.aliases:
+    """Whether the final answer asserts a gold answer: names it, and does not deny it, hedge it or only echo it."""
+    final = final_answer(answer)
+    if not question.aliases or final is None:
         return None
-    whole = _key(answer)
-    plain, with_articles = f" {normalize(answer)} ", f" {' '.join(_words(answer))} "
-    for alias in question.aliases:
-        key = _key(alias)
-        if key == whole:
-            return True
-        if f" {key} " not in plain and f" {key} " not in with_articles:
-            continue
-        if (len(key) == 1 and key.isascii() and key.isalpha()) or _EVERYDAY.fullmatch(key):
-            if _used_as_name(key, alias, answer) and not _used_as_name(key, alias, question.text):
-                return True
-        elif not set(key.split()) <= set(_words(question.text)):
-            return True
-    return False
+    if answer.strip() in map(str.strip, question.aliases):
+        return True
+    reading = Reading(final)
+    options = labelled_options(question.text)
+    gold_options = _gold_options(options, question.aliases)
+    aliases = possible_aliases(
+        [*question.aliases, *(name for option in gold_options for name in option.names)], reading
+    )
+    if any(is_whole_answer(alias, reading) for alias in aliases):
+        return True
+    if (own_words := without_copies(final, question.text)) != final:
+        reading = Reading(own_words)
+    named = [(alias, found) for alias in aliases if (found := find_alias(alias, reading, question.text))]
+    if not named:
+        return False
+    prompt = _read_question(question.text)
+    if not gold_options:
+        return _asserts_any(reading, named, prompt)
+    others = [read_alias(part) for option in options if option not in gold_options for part in option.names]
+    rivals = [mention for other in others for mention in reading.find(other.name)]
+    gold = [mention for _, mentions in named for mention in mentions]
+    return picks_gold(reading, gold, rivals, prompt, Denials(reading, prompt))
 
 
-def _words(text: str) -> list[str]:
-    text = text.lower() if text.isascii() else _fold(text)
-    if "," in text or ".0" in text:
-        text = _NUMBER_PADDING.sub("", text)
-    words = text.split()
-    return words if "".join(words).isalnum() else _PUNCTUATION.sub(" ", text).split()
+def _gold_options(options: Sequence[Option], aliases: Sequence[str]) -> list[Option]:
+    """The options that a gold answer names: by their letter or, failing that, by their text."""
+    by_letter = [option for option in options if option.letter in aliases]
+    return by_letter or [
+        option
+        for option in options
+        for form in (option.text, f"{option.letter}. {option.text}")
+        if any(is_whole_answer(read_alias(alias), read_alias(form)) for alias in aliases)
+    ]
 
 
-def _fold(text: str) -> str:
-    text = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
-    return "".join(
-        " " if c > "~" and unicodedata.category(c)[0] == "P" else _LETTERS.get(c, c)
-        for c in unicodedata.normalize("NFC", text)
+def _asserts_any(answer: Reading, named: list[tuple[Reading, list[Mention]]], prompt: Reading) -> bool:
+    denials, prompt_letters = Denials(answer, prompt), prompt.text.casefold().replace(".", "").replace("'", "")
+    gold = outermost(mention for _, mentions in named for mention in mentions)
+    gold_places = {place for mention in gold for place in range(*mention)}
+    offered: set[Mention] = set()
+    for alias, mentions in named:
+        may_echo = might_occur(alias.text, prompt_letters)
+        in_prompt = prompt.find(alias.name, lower_case=alias.text.islower()) if may_echo else []
+        asking = asking_sentence(prompt) if in_prompt else range(0)
+        asked = [place for place in in_prompt if place.start in asking]
+        if names := {name for place in in_prompt for name in listed_rivals(prompt, place, asking)}:
+            rivals = [rival for name in names for rival in answer.find(name) if rival.start not in gold_places]
+            if not picks_gold(answer, gold, rivals, prompt, denials):
+                return False
+        elif asked:
+            mentions = answers_in_spite_of_echo(answer, mentions, prompt, asked, in_passage=asked != in_prompt)
+        offered.update(mentions)
+    return any(
+        not denials.cover(mention) and not is_one_of_several(answer, mention, gold_places, prompt)
+        for mention in outermost(offered)
     )
 
 
-def _key(text: str) -> str:
-    """The normal form, except that it keeps what tells `Vitamin A`, `The The` and `?` from other answers."""
-    words = _words(text)
-    kept = [word for word in words if word not in _ARTICLES]
-    if kept and words[-1] == "a":
-        kept.append("a")
-    return " ".join(kept or words) or text.strip()
-
-
-def _used_as_name(word: str, alias: str, text: str) -> bool:
-    """Tell "It is In." and "the US army" from "In Peru", "tell us" and "it's"."""
-    for match in re.finditer(rf"(?<!\w)(?<!\w['’.]){word}(?!\w|['’.]\w|[+#])", text, re.IGNORECASE):
-        written = match.group()
-        ends_clause = _CLAUSE_END.match(text, match.end()) is not None
-        if written.islower():
-            if alias.islower() and ends_clause:
-                return True
-        elif ends_clause or (written.isupper() and written not in ("A", "I")):
-            return True
-        elif written != "I" and text[max(match.start() - 2, 0) : match.start()].strip().isalnum():
-            return True  # a capital in mid-sentence
-    return False
+GRADERS: dict[str, Grader] = {"alias": contains_alias, "exact": exact_match}
