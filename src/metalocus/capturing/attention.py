@@ -16,7 +16,7 @@ from metalocus.console import printable
 from metalocus.engine.patterns import read_patterns
 from metalocus.engine.readout import attention_mass
 from metalocus.engine.session import Session
-from metalocus.errors import InputError
+from metalocus.errors import InputError, NotTestableError
 from metalocus.files import checked_path, write_atomically
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
@@ -27,6 +27,9 @@ from metalocus.views.display import page_html, result_html
 
 Head = tuple[int, int]
 CHOSEN = 4
+MAX_TOKENS = 2048
+MAX_DRAWN = 4_000_000  # weights, at about five bytes each in the page
+MAX_HELD = 64_000_000  # weights, with the shared prefix that the views fold
 RANKINGS = ("most_local", "most_global", "most_different")
 
 
@@ -83,6 +86,8 @@ class Attention:
 def show_attention(model: Any, question: Any, heads: Any = None, *, prompt: Prompt | None = None) -> Attention:
     """Show what a few heads attend to.
 
+    A prompt may have 2,048 tokens, and the view 4 million weights: four heads on a question of 1,000 tokens.
+
     Args:
         question: One question, or two to see side by side, such as a pair from `make_pairs`, which brings its prompt.
         heads: (layer, head) pairs, such as `head_locality(cache).most_different`; a layer, for all its heads; or
@@ -97,7 +102,10 @@ def show_attention(model: Any, question: Any, heads: Any = None, *, prompt: Prom
         prompt = origin.manifest.prompt
     session = Session(model, prompt)
     prompts = session.text.encode(texts)
-    chosen = _choose(session, prompts, getattr(heads, "most_different", heads))
+    heads = getattr(heads, "most_different", heads)
+    listed = None if heads is None or isinstance(heads, str) else _listed(session, heads)
+    _check_size(session, prompts, len(listed) if listed else CHOSEN)
+    chosen = listed or _highest(session, prompts, heads)
     by_layer = [[head for at, head in chosen if at == layer] for layer in range(session.backend.n_layers)]
     views = []
     for text, tokens in zip(texts, prompts, strict=True):
@@ -108,11 +116,31 @@ def show_attention(model: Any, question: Any, heads: Any = None, *, prompt: Prom
     return replace(views[0], versus=views[1] if len(views) > 1 else None)
 
 
-def _choose(session: Session, prompts: list[Tokens], heads: Any) -> list[Head]:
+def _check_size(session: Session, prompts: list[Tokens], n_heads: int) -> None:
+    """A pattern grows with the square of the prompt's length, so this comes before the model runs."""
+    longest = max(map(len, prompts))
+    if longest > MAX_TOKENS:
+        raise NotTestableError(
+            f"The prompt has {longest:,} tokens, and the limit of show_attention is {MAX_TOKENS:,}. "
+            "Use a shorter question or prompt."
+        )
+    drawn = n_heads * sum((len(tokens) - session.n_shared(tokens)) ** 2 for tokens in prompts)
+    held = n_heads * sum(len(tokens) ** 2 for tokens in prompts)
+    for weights, limit in ((drawn, MAX_DRAWN), (held, MAX_HELD)):
+        if weights > limit:
+            raise NotTestableError(
+                f"{n_heads} heads on {longest:,} tokens make {weights:,} attention weights, and the limit of "
+                f"show_attention is {limit:,}. Name fewer heads, as in heads=[(0, 0)], or use a shorter question."
+            )
+
+
+def _highest(session: Session, prompts: list[Tokens], ranking: str | None) -> list[Head]:
+    order = _ranking(session, prompts, ranking).flatten().argsort(descending=True, stable=True)
+    return [divmod(index, session.backend.n_heads) for index in order[:CHOSEN].tolist()]
+
+
+def _listed(session: Session, heads: Any) -> list[Head]:
     n_layers, n_heads = session.backend.n_layers, session.backend.n_heads
-    if heads is None or isinstance(heads, str):
-        order = _ranking(session, prompts, heads).flatten().argsort(descending=True, stable=True)
-        return [divmod(index, n_heads) for index in order[:CHOSEN].tolist()]
     if not isinstance(heads, Iterable):
         return [(checked_index(heads, n_layers, "layer"), head) for head in range(n_heads)]
     listed = [heads] if isinstance(heads, tuple) and all(np.ndim(part) == 0 for part in heads) else list(heads)
