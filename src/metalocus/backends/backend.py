@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from metalocus.backends.load import check_decoder_only
+from metalocus.backends.checkpoints import check_decoder_only
+from metalocus.backends.corrections import adapted_forwards
+from metalocus.backends.twin import check_not_trained_since
 from metalocus.errors import InputError, ModelError
 from metalocus.text.render import TextModel
 
@@ -26,7 +28,7 @@ class Backend:
         if not self.is_bridge and "HookedTransformer" not in classes:
             raise ModelError(
                 f"Expected a TransformerBridge or a HookedTransformer, not {type(model).__name__}. "
-                "Load the model with metalocus.load_model(name)."
+                "Use metalocus.load_model(name), or load_model(model, tokenizer=...) for a transformers or PEFT model."
             )
         if model.tokenizer is None:
             raise ModelError("The model has no tokenizer. Pass tokenizer= when you make it.")
@@ -48,6 +50,8 @@ class Backend:
         weight = next(model.embed.parameters())
         self.device = torch.device(model.cfg.device if weight.is_meta else weight.device)
         self.dtype = weight.dtype
+        check_not_trained_since(model)
+        self._adapted = adapted_forwards(model) if self.is_bridge else {}
 
     @cached_property
     def points(self) -> dict[str, nn.Module]:
@@ -95,7 +99,7 @@ class Backend:
         try:
             for module in training:
                 module.__dict__["training"] = False
-            with torch.no_grad():
+            with torch.no_grad(), forwards_replaced(self._adapted):
                 yield
         finally:
             for module in training:

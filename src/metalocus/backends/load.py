@@ -1,30 +1,51 @@
 """Loading a causal language model as a `TransformerBridge`."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch import nn
 
-from metalocus.errors import InputError, ModelError
+from metalocus.backends.checkpoints import (
+    WholeCheckpoint,
+    check_decoder_only,
+    find_file,
+    first_line,
+    read_adapter,
+    read_config,
+)
+from metalocus.backends.corrections import adapted_forwards, unused_soft_caps
+from metalocus.backends.twin import Twin
+from metalocus.errors import InputError, MetalocusError, ModelError
 from metalocus.files import checked_path
+from metalocus.text.writers import is_mistral_common
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tekken.json")
 
 
 def load_model(
-    name_or_path: str | Path,
+    name_or_path: str | Path | nn.Module,
     *,
+    tokenizer: Any = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     device_map: str | dict[str, Any] | None = None,
 ) -> Any:
-    """Load a decoder-only model from the Hugging Face Hub or a folder, with its weights unprocessed.
+    """Load a decoder-only model as a `TransformerBridge`, with its weights unprocessed.
 
     Args:
-        device: CUDA if present, then MPS, then the CPU.
-        dtype: bfloat16 on a CUDA device that has it, otherwise float32. Half precision halves the
-            memory and costs exactness.
+        name_or_path: A model or a PEFT adapter, on the Hugging Face Hub or in a folder; or a transformers or PEFT
+            model in memory. That object is left as it was, and shares the memory of its weights with the result.
+        tokenizer: A tokenizer, or its name or folder. By default, the one that was saved with the model.
+        device: CUDA if present, otherwise the CPU. A model in memory stays where it is.
+        dtype: bfloat16 on a CUDA device that has it natively, otherwise float32. A model in memory keeps its own.
+            Half precision halves the memory and costs exactness.
         revision: A branch, tag or commit on the Hub.
         device_map: As in transformers; `"auto"` spreads a model that is too large for one GPU.
     """
@@ -32,28 +53,153 @@ def load_model(
         raise InputError("Give device or device_map, not both.")
     place = _device(device)
     precision = _dtype(dtype, place)
+    if isinstance(name_or_path, nn.Module):
+        if revision is not None or device_map is not None:
+            raise InputError("revision and device_map are for a name or a folder, not for a model that is loaded.")
+        with _reported(type(name_or_path).__name__):
+            twin = Twin(name_or_path)
+            twin.convert(None if device is None else place, None if dtype is None else precision)
+            name = twin.model.name_or_path or type(twin.model).__name__
+            return _from_twin(twin, name, _tokenizer(twin.model.name_or_path if tokenizer is None else tokenizer))
+
     folder = checked_path(name_or_path, "The model's name")
     name = str(folder.absolute() if folder.is_dir() else name_or_path)
-    _check_is_causal(name, revision)
+    with _reported(name):
+        is_adapter = find_file(name, revision, "adapter_config.json") is not None and not _has_weights(folder)
+        load = _from_adapter if is_adapter else _from_checkpoint
+        model = load(name, revision, tokenizer, place, precision, device_map)
+        # Caches record the commit, which newer transformers no longer keep here.
+        settings = find_file(name, revision, "adapter_config.json" if is_adapter else "config.json")
+        model.original_model.config._commit_hash = settings.parent.name if settings and not folder.is_dir() else None
+        return model
 
+
+def _from_checkpoint(
+    name: str, revision: str | None, tokenizer: Any, device: torch.device, dtype: torch.dtype, device_map: Any
+) -> Any:
+    from transformers.utils import is_mistral_common_available
+
+    config = read_config(name, revision)
+    if tokenizer is not None:
+        tokenizer = _tokenizer(tokenizer)
+    elif is_mistral_common_available() and is_mistral_common(saved := _tokenizer(name, revision)):
+        tokenizer = saved  # TransformerLens cannot load this kind itself
+    where = {"device": device} if device_map is None else {"device_map": device_map}
+    return _boot(name, config, tokenizer, model_class=WholeCheckpoint, dtype=dtype, revision=revision, **where)
+
+
+def _from_adapter(
+    name: str, revision: str | None, tokenizer: Any, device: torch.device, dtype: torch.dtype, device_map: Any
+) -> Any:
+    model, base_name = read_adapter(name, revision, dtype=dtype, device_map=device_map, attn_implementation="eager")
+    if tokenizer is not None:
+        tokenizer = _tokenizer(tokenizer)
+    elif find_file(name, revision, *_TOKENIZER_FILES):
+        tokenizer = _tokenizer(name, revision)
+    else:
+        tokenizer = _tokenizer(base_name, model.active_peft_config.revision)
+    twin = Twin(model)
+    twin.convert(device if device_map is None else None, None)
+    return _from_twin(twin, name, tokenizer)
+
+
+def _from_twin(twin: Twin, name: str, tokenizer: Any) -> Any:
+    model, config = twin.model, twin.model.config
+    check_decoder_only(config, name)
+    # As TransformerLens sets up a model that it loads itself.
+    model.set_attn_implementation("eager")
+    config.output_attentions = config.return_dict = True
+    config.architectures = [cls.__name__ for cls in type(model).__mro__]
+    place = {} if getattr(model, "hf_device_map", None) else {"device": model.device}
+    bridge = _boot(name, config, tokenizer, hf_model=model, **place)
+    config.architectures, bridge.cfg.dtype = [bridge.cfg.architecture], model.dtype
+    twin.hand_over(bridge)
+    return bridge
+
+
+def _boot(name: str, config: Any, tokenizer: Any, **options: Any) -> Any:
     from transformer_lens.model_bridge import TransformerBridge
-    from transformers.utils import cached_file
 
-    where = {"device": place} if device_map is None else {"device_map": device_map}
+    is_multimodal = config.get_text_config() is not config
+    with _installing_nothing("hf_model" not in options) if is_multimodal else nullcontext(), _kept_as_is(tokenizer):
+        bridge = TransformerBridge.boot_transformers(name, tokenizer=tokenizer, **options)
+    _check_has_vocabulary(bridge.tokenizer, name)
+    for attention in unused_soft_caps(bridge.original_model):
+        vars(attention)["attn_logit_softcapping"] = None
+    for piece, forward in adapted_forwards(bridge).items():  # of adapters that could not be merged
+        vars(piece)["forward"] = forward
+    return bridge.eval()
+
+
+@contextmanager
+def _installing_nothing(has_files: bool) -> Iterator[None]:
+    """When a multimodal model's processor fails to load, TransformerLens runs `pip install torchvision`."""
+    from transformers import AutoProcessor
+
+    load = AutoProcessor.from_pretrained
+
+    def load_or_do_without(*args: Any, **options: Any) -> Any:
+        try:
+            return load(*args, **options) if has_files else None
+        except Exception:  # text needs no processor
+            return None
+
+    with patch.object(AutoProcessor, "from_pretrained", load_or_do_without):
+        yield
+
+
+@contextmanager
+def _kept_as_is(tokenizer: Any) -> Iterator[None]:
+    """Unless told that it adds a BOS, TransformerLens reloads a tokenizer from its files, losing every later change."""
+    with nullcontext() if tokenizer is None else patch.dict(tokenizer.init_kwargs, add_bos_token=True, name_or_path=""):
+        yield
+
+
+def _tokenizer(given: Any, revision: str | None = None) -> Any:
+    """A tokenizer of our own. It has no `name_or_path`, so that its own choice of a BOS stands."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+    if isinstance(given, PreTrainedTokenizerBase):
+        tokenizer = copy.deepcopy(given)
+    elif isinstance(given, str | Path):
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(given, revision=revision, trust_remote_code=False)
+        except Exception as error:  # the Hub client and each format raise their own
+            where = f" at {given} ({first_line(error)})" if given else ""
+            raise ModelError(f"Found no tokenizer{where}. Pass it as load_model(model, tokenizer=...).") from error
+    else:
+        raise InputError(f"tokenizer must be a transformers tokenizer, or its name, not {type(given).__name__}.")
+    tokenizer.name_or_path = ""
+    return tokenizer
+
+
+def _check_has_vocabulary(tokenizer: Any, name: str) -> None:
+    """From a folder without a tokenizer's files, transformers makes one of special tokens alone."""
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise ModelError(f"Found no tokenizer for {name}. Pass it as load_model(model, tokenizer=...).")
+
+
+def _has_weights(folder: Path) -> bool:
+    """Whether a whole model lies in the folder. transformers then adds an adapter that lies beside it."""
+    return any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+
+
+@contextmanager
+def _reported(name: str) -> Iterator[None]:
     try:
-        model = TransformerBridge.boot_transformers(name, dtype=precision, revision=revision, **where)
+        yield
+    except MetalocusError:
+        raise
     except Exception as error:  # each weight and tokenizer format has its own exception types
-        raise ModelError(f"Could not load {name}: {_first_line(error)}") from error
-    if not folder.is_dir():  # caches record the commit, which newer transformers no longer keep here
-        snapshot = Path(cached_file(name, "config.json", revision=revision)).parent
-        model.original_model.config._commit_hash = snapshot.name
-    return model.eval()
+        reason = " ".join(str(error).split())[:400] or type(error).__name__
+        raise ModelError(f"Could not load {name}: {reason}") from error
 
 
 def _device(device: str | torch.device | None) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    """MPS is used only on request: TransformerLens knows of no PyTorch release that is free of silent errors there."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     try:
-        place = torch.device(device or next(kind for kind, found in present.items() if found))
+        place = torch.device(device or ("cuda" if present["cuda"] else "cpu"))
     except RuntimeError as error:
         raise InputError(f"{device!r} is not a device. Use 'cpu', 'cuda', 'cuda:1' or 'mps'.") from error
     if not present.get(place.type, True):
@@ -65,43 +211,9 @@ def _device(device: str | torch.device | None) -> torch.device:
 
 def _dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
     if dtype is None:
-        return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
         raise InputError(f"dtype {name!r} is not supported. Use one of {', '.join(DTYPES)}.")
     return DTYPES[name]
-
-
-def _check_is_causal(name: str, revision: str | None) -> None:
-    """Read the configuration alone, so that a wrong name fails before any weights download."""
-    from transformers import AutoConfig
-
-    if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
-        raise ModelError(f"{name} has no config.json. Give the folder that save_pretrained() wrote.")
-    try:
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except Exception as error:  # the Hub client, its HTTP library and transformers each raise their own
-        raise ModelError(
-            f"Could not find the model {name!r}. Check the spelling, the revision and your connection; for a gated or "
-            f"private model, accept its licence on huggingface.co and run `hf auth login`. ({_first_line(error)})"
-        ) from error
-    check_decoder_only(config, name)
-
-
-def check_decoder_only(config: Any, name: str) -> None:
-    from transformers.models.auto import modeling_auto as auto
-
-    kind = config.model_type
-    if getattr(config, "is_encoder_decoder", False):
-        problem = "an encoder-decoder"
-    elif kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        problem = "an encoder"
-    elif kind in auto.MODEL_MAPPING_NAMES and kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        problem = "not a causal language model"
-    else:
-        return
-    raise ModelError(f"{name} is {problem} ({kind}). Use a decoder-only model, such as Llama, Qwen or GPT-2.")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
