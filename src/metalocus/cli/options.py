@@ -4,5 +4,5 @@ from typing import Annotated
 
 from typer import Option
 
-Device = Annotated[str | None, Option(help="cpu, cuda or mps. [default: the best present]")]
+Device = Annotated[str | None, Option(help="cpu, cuda or mps. [default: cuda if present, else cpu]")]
 DeviceMap = Annotated[str | None, Option(help="'auto' spreads a large model over several GPUs.")]

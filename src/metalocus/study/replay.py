@@ -17,6 +17,7 @@ from metalocus.causal.options import session_for
 from metalocus.causal.pairs import Pairs, find_pairs
 from metalocus.causal.patch import ALPHAS, patch_with
 from metalocus.causal.patch_result import CONTROLS, PatchSweep, summarise
+from metalocus.errors import warn
 from metalocus.study.experiments import attempt
 from metalocus.study.stages import Plan, Stage, Stages, read_stages
 from metalocus.views.attention import Folded
@@ -87,7 +88,11 @@ def intervene(
         locality = attempt(lambda: head_locality(cache, seed=seed))
         chosen = None if isinstance(locality, str) else locality.most_different
         shown = cache.questions[:1] if isinstance(found, str) else min(found, key=lambda p: sum(len(q.text) for q in p))
-        return show_attention(model, shown, chosen, prompt=cache.prompt).folded()
+        view = attempt(lambda: show_attention(model, shown, chosen, prompt=cache.prompt))
+        if isinstance(view, str):
+            warn(f"The report has no attention patterns. {view}")
+            return []
+        return view.folded()
 
     stages = Stages(STAGES, workers, folder, plan)
     return Replay(patch=stages.run("patch", patch, layers=layers), heads=stages.run("heads", heads))
