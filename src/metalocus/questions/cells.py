@@ -13,6 +13,7 @@ from decimal import Decimal
 from typing import Any
 
 from metalocus.errors import InputError, warn
+from metalocus.questions.rules.final import BOXED
 from metalocus.questions.table import MAX_NESTING, key
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+" """.strip()
@@ -23,6 +24,7 @@ _STARTS_STRUCTURE = re.compile(
     r"""\[\s*+(?:[\[{'"‘“\]]|[^\],]*+,.*\]$|-?[\d.]+\s*\]$)|\{\s*+['"]|\(\s*+['"][^,]*+,.*\)$""", re.DOTALL
 )
 _DESCRIPTION = re.compile(r"""\(description ("(?:[^"\\]|\\.)*+"|[^\s()"]++)\)""")
+_AFTER_WORKING = re.compile(r"(?<!#)####(?!#)[ \t]*+([^\n]{1,200}+)\s*+\Z")
 _GAPS = ("na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[.,\s]\d{3})+")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
@@ -71,8 +73,16 @@ def as_question_text(value: Any) -> str:
 def as_aliases(value: Any) -> list[str]:
     """The gold answers in a cell: one answer, a list, or a list written out as JSON or Python."""
     if isinstance(value, str):
-        value = _parse(value.strip())
+        value = _parse(final_of(value))
     return _flatten(value, 0)
+
+
+def final_of(answer: str) -> str:
+    """The result of a worked answer, which follows `####` or stands in `\\boxed{}`. Any other answer is itself."""
+    if is_written_list(answer):
+        return answer.strip()
+    results = _AFTER_WORKING.findall(answer) or BOXED.findall(answer)
+    return (results[-1] if results else answer).strip()
 
 
 def is_written_list(value: Any) -> bool:

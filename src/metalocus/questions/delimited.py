@@ -5,10 +5,10 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 
 from metalocus.errors import InputError
-from metalocus.questions.grid import HEADER_WITHIN, Grid, find_header, from_grid
+from metalocus.questions.grid import HEADER_WITHIN, Grid, find_header, from_grid, is_question
 from metalocus.questions.table import MAX_BYTES, MAX_ROWS, Layout, Table, check_size
 
 _SEPARATORS = "\t,;|"
@@ -22,8 +22,10 @@ def read_delimited(name: str, text: str, layout: Layout, *, may_be_lines: bool) 
     samples = {separator: _sample(text, separator) for separator in _SEPARATORS}
     fits = {separator: _fit(sample, layout) for separator, sample in samples.items()}
     separator = max(fits, key=fits.__getitem__)
-    score, width = fits[separator]
-    if may_be_lines and not (score and width > 1) and not re.search(r"\S *\t *\S", text):
+    _, has_columns, _, width = fits[separator]
+    if not width:  # no header and no question, so only the table's shape is left to go by
+        separator = next((other for other, sample in samples.items() if _is_table(sample)), separator)
+    if may_be_lines and not has_columns and not re.search(r"\S *\t *\S", text):
         return _read_lines(name, text, layout)
     try:
         grid: Grid = list(_rows(name, text, separator))
@@ -48,14 +50,24 @@ def _sample(text: str, separator: str) -> Grid:
     return []
 
 
-def _fit(sample: Grid, layout: Layout) -> tuple[int, int]:
-    """How well a separator fits: the header's score and width or, with no header, how many rows it cuts in two."""
+def _fit(sample: Grid, layout: Layout) -> tuple[int, bool, int, int]:
+    """How well a separator fits: the header's score, whether it has columns, how early it is, and its width.
+
+    With no header, the last is how many questions it cuts from their answers.
+    """
     score, index = find_header(sample, layout)
     if score:
-        return score, len(sample[index][1])
-    return 0, sum(
-        len(cells) > 1 and (cells[0].rstrip().endswith("?") or cells[1].startswith("[")) for _, cells in sample
-    )
+        width = len(sample[index][1])
+        return score, width > 1, -index, width
+    return 0, False, 0, sum(len(cells) > 1 and (is_question(cells) or cells[1].startswith("[")) for _, cells in sample)
+
+
+def _is_table(sample: Grid) -> bool:
+    """Whether a separator cuts the rows, below any title, into equal numbers of cells, and no question in two."""
+    rows = list(dropwhile(lambda cells: len(cells) == 1, (cells for _, cells in sample)))
+    if not rows or is_question(sample[0][1]) or is_question(rows[0][-1:]):
+        return False
+    return 2 * sum(len(cells) == len(rows[0]) for cells in rows) > len(rows)
 
 
 def _rows(name: str, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

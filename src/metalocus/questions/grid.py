@@ -1,5 +1,6 @@
 """Finding the header in rows of cells, as spreadsheets and delimited text give them."""
 
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,9 @@ Grid = list[tuple[int, Sequence[Any]]]
 """The rows that are not blank, each with its number."""
 
 HEADER_WITHIN = 30
+_LETTERS = set("ABCDE")
+_NUMBER = re.compile(r"-?\d[\d,.]*")
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
 
 
 def find_header(grid: Grid, layout: Layout) -> tuple[int, int]:
@@ -25,9 +29,10 @@ def find_header(grid: Grid, layout: Layout) -> tuple[int, int]:
 
 
 def _score(cells: Sequence[Any], layout: Layout) -> int:
-    score = layout.header_score(cells)
-    is_answer = score == 1 and _asks(cells[0]) and not layout.header_score(cells[:1])  # "Which letter follows P?,Q"
-    return 0 if is_answer else score
+    score = layout.header_score(cells) or 2 * layout.is_relation(cells)
+    if score and _asks(cells[0]) and not layout.header_score(cells[:1]):  # "Which letter follows P?,Q"
+        return 0 if score == 1 or _is_sentence(cells[0]) else score
+    return score
 
 
 def from_grid(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
@@ -60,11 +65,11 @@ def _without_header(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
     """Read questions, alone or beside their answers, where the first row is clearly not a header."""
     wanted = next(iter(layout.roles))
     if not grid or (wanted == "question" and not layout.chosen.get(wanted)):
-        first = next((i for i, (_, cells) in enumerate(grid[:HEADER_WITHIN]) if _is_question(cells)), 0)
+        first = next((i for i, (_, cells) in enumerate(grid[:HEADER_WITHIN]) if is_question(cells)), 0)
         titles, body = grid[:first], grid[first:]
         widths = {_width(cells) for _, cells in body}
         alone = widths == {1} and not titles and _asks(body[0][1][0])
-        answered = 2 in widths and widths <= {1, 2} and _is_question(body[0][1]) and _are_answered(body)
+        answered = 2 in widths and widths <= {1, 2} and is_question(body[0][1]) and _are_answered(body)
         if not grid or alone or (answered and all(_width(cells) == 1 for _, cells in titles)):
             if titles:
                 warn(
@@ -73,6 +78,11 @@ def _without_header(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
             columns = layout.positional[: max(widths, default=1)]
             return Table(name, unit, [(number, dict(zip(columns, cells, strict=False))) for number, cells in body])
     number, cells = next((row for row in grid[:HEADER_WITHIN] if _width(row[1]) > 1), grid[0])
+    if _width(cells) > 3 and all(str(row[_width(row) - 1]).strip() in _LETTERS for _, row in grid[:HEADER_WITHIN]):
+        raise InputError(
+            f"{name} looks like questions with a list of choices and a letter, which are not read. Write each "
+            f"question and its lettered choices as one text, under a header such as {','.join(layout.positional)!r}."
+        )
     raise InputError(
         f"{name} has no column called {layout.chosen.get(wanted) or wanted!r}; {unit} {number} holds "
         f"{reprlib.repr(list(cells))}. Add a header row such as {','.join(layout.positional)!r}, "
@@ -80,8 +90,21 @@ def _without_header(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
     )
 
 
-def _is_question(cells: Sequence[Any]) -> bool:
-    return _asks(cells[0]) or (len(cells) > 1 and is_written_list(cells[1]))
+def is_question(cells: Sequence[Any]) -> bool:
+    """Whether a row is clearly no header: it asks, has a list of answers, or has a sentence beside an answer."""
+    if _asks(cells[0]):
+        return True
+    return _width(cells) > 1 and (is_written_list(cells[1]) or _is_task(cells))
+
+
+def _is_task(cells: Sequence[Any]) -> bool:
+    """A sentence that needs no question mark, since it ends in a full stop or has a number for its answer."""
+    has_number = len(cells) > 1 and _NUMBER.fullmatch(str(cells[1]).strip()) is not None
+    return _is_sentence(cells[0]) and (has_number or cells[0].rstrip().endswith((".", "。", "।", "!", "！")))
+
+
+def _is_sentence(cell: Any) -> bool:
+    return isinstance(cell, str) and (len(cell.split()) >= 4 or len(_UNSPACED.findall(cell[:100])) >= 7)
 
 
 def _are_answered(body: Grid) -> bool:
@@ -89,11 +112,11 @@ def _are_answered(body: Grid) -> bool:
     seconds = [cells[1] for _, cells in body if len(cells) > 1]
     if any(map(is_written_list, seconds)):
         return True
-    return not any(map(_asks, seconds)) and 2 * sum(_asks(cells[0]) for _, cells in body) > len(body)
+    return not any(map(_asks, seconds)) and 2 * sum(is_question(cells) for _, cells in body) > len(body)
 
 
 def _asks(cell: Any) -> bool:
-    return isinstance(cell, str) and cell.rstrip().endswith(("?", "？", "؟"))
+    return isinstance(cell, str) and cell.rstrip().endswith(("?", "？", "؟", "か。", "吗。"))
 
 
 def _width(cells: Sequence[Any]) -> int:

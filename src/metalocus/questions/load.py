@@ -10,14 +10,17 @@ from typing import Any
 
 from metalocus.errors import InputError, warn
 from metalocus.questions.cells import plain
+from metalocus.questions.layouts import fill_templates, refuse_longer_tasks, split_answer_lists, story_before
+from metalocus.questions.left_out import warn_of_left_out_text
+from metalocus.questions.logs import is_model_output
 from metalocus.questions.question import Question
 from metalocus.questions.rows import build_questions, other_columns
 from metalocus.questions.sources import BUILT_IN, is_instance, read_table
-from metalocus.questions.table import Layout, key
+from metalocus.questions.table import Layout, Table, key
 
 _CATEGORY = "category prop relation topic"
 _QUESTION_ROLES = {
-    "question": "question questions question_text query utterance q prompt text input",
+    "question": "question questions question_text query utterance q prompt text input q_text problem",
     "answers": """answer answers golden_answers golden_answer gold_answers gold_answer gold possible_answers
         correct_answer correct_answers expected_answer answer_text ground_truth target_value target a""",
     "aliases": "aliases alias answer_aliases accepted_answers alternatives",
@@ -40,7 +43,7 @@ def load_questions(
     *,
     limit: int | None = None,
     seed: int = 0,
-    question: str | None = None,
+    question: str | Sequence[str] | None = None,
     answers: str | Sequence[str] | None = None,
     category: str | None = None,
     id: str | None = None,
@@ -54,7 +57,8 @@ def load_questions(
         source: `"facts"`, `"triviaqa"`, a path, a DataFrame, a `datasets.Dataset` or a list of records.
         limit: Keep a random sample of this size. With one seed, a smaller sample is part of every larger one.
         seed: Chooses the sample.
-        question: The column of questions, if it has an unusual name.
+        question: The column of questions, if it has an unusual name. A list names all that the model is to see, such
+            as a passage and a question, and each goes on a line of its own.
         answers: The column, or columns, of gold answers.
         category: The column of categories.
         id: The column of ids.
@@ -71,20 +75,38 @@ def load_questions(
     chosen = {"question": question, "answers": answers, "category": category, "id": id}
     layout = Layout(_QUESTION_ROLES, chosen, ("question", "answer"))
     table = read_table(source, layout, encoding=encoding, sheet=sheet)
-    text = layout.require(table, "question")
-    gold = layout.find(table, "answers", rivals=True) + (layout.find(table, "aliases") if answers is None else [])
-    if answers is None and gold and key(gold[0]) == "a" and any(key(column) == "b" for column in table.columns):
-        raise InputError(f"{table.name} has the columns A and B, like a list of choices. Pass answers='the right one'.")
-    kinds, ids = layout.find(table, "category"), layout.find(table, "id")
-    groups = [] if group is None else [table.column(str(group), "group")]
-    extras = other_columns(table, [text, *gold, *kinds, *ids, *groups])
-    questions = build_questions(table, text, answers=gold, category=kinds, id=ids, group=groups, extras=extras)
-    if not gold and answers is None and extras[0]:
-        others = list(extras[0])[:10]
-        warn(f"{table.name} has no 'answer' column, so nothing is graded. If it is one of {others}, pass answers=.")
+    questions = _questions_in(fill_templates(table, layout), layout, group)
     if isinstance(source, str) and source == "triviaqa":
         questions = _without_repeats(questions)
     return _sample(questions, limit, seed)
+
+
+def _questions_in(table: Table, layout: Layout, group: str | None) -> list[Question]:
+    refuse_longer_tasks(table, layout)
+    texts = layout.require(table, "question")
+    texts_are_listed = isinstance(layout.chosen["question"], list | tuple)
+    gold, is_log = layout.find(table, "answers", rivals=True), False
+    if layout.chosen["answers"] is None:
+        if gold and key(gold[0]) == "a" and table.named("b"):
+            raise InputError(
+                f"{table.name} has the columns A and B, like a list of choices. Pass answers='the right one'."
+            )
+        is_log = bool(gold) and is_model_output(table, gold[0])
+        gold = [] if is_log else (gold or table.named("best_answer")) + layout.find(table, "aliases")
+    table = split_answer_lists(table, gold)
+    kinds, ids = layout.find(table, "category"), layout.find(table, "id")
+    groups = [] if group is None else [table.column(str(group), "group")]
+    used = [*texts, *gold, *kinds, *ids, *groups]
+    extras = other_columns(table, used)
+    if not texts_are_listed:
+        texts = [column for column in story_before(table, texts[0]) if column not in used] + texts
+    questions = build_questions(table, texts, answers=gold, category=kinds, id=ids, group=groups, extras=extras)
+    if not texts_are_listed:
+        warn_of_left_out_text(table, texts, used, questions)
+    if not gold and not is_log and layout.chosen["answers"] is None and extras[0]:
+        others = list(extras[0])[:10]
+        warn(f"{table.name} has no 'answer' column, so nothing is graded. If it is one of {others}, pass answers=.")
+    return questions
 
 
 def load_pairs(
@@ -104,7 +126,7 @@ def load_pairs(
     table = read_table(source, layout, encoding=encoding, sheet=sheet)
     sides = [(layout.require(table, side), layout.find(table, f"{side}_answer")) for side in layout.positional]
     kinds = layout.find(table, "category")
-    extras = other_columns(table, [*kinds, *(column for text, gold in sides for column in (text, *gold))])
+    extras = other_columns(table, [*kinds, *(column for text, gold in sides for column in (*text, *gold))])
     first, second = (
         build_questions(table, text, answers=gold, category=kinds, id=(), extras=extras) for text, gold in sides
     )

@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from itertools import islice
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from metalocus.errors import InputError
 from metalocus.questions.cells import is_blank, plain
 from metalocus.questions.grid import from_grid
-from metalocus.questions.table import MAX_NESTING, MAX_ROWS, Layout, Table, check_size, key
+from metalocus.questions.table import MAX_NESTING, MAX_ROWS, TEMPLATES, Layout, Table, check_size, key
 
 _NOT_SPACE = re.compile(r"\S")
 _WRAPPERS = ("data", "questions", "pairs", "rows", "records", "items", "examples")
@@ -94,7 +94,16 @@ def _records_in(name: str, document: Mapping[Any, Any], layout: Layout) -> Itera
     inner = [label for label in lists if key(label) in _WRAPPERS] or of_records
     if len(inner) > 1:
         raise InputError(f"{name} holds several lists, {reprlib.repr(inner)}. Save the one you want in its own file.")
-    return lists[inner[0]] if inner else [parts]
+    return _with_templates(lists[inner[0]], parts, layout) if inner else [parts]
+
+
+def _with_templates(records: Sequence[Any], document: Mapping[Any, Any], layout: Layout) -> Sequence[Any]:
+    """Give each record of a relation, which has no question of its own, the templates that its file states once."""
+    if not records or not isinstance(records[0], Mapping) or layout.header_score(records[0]):
+        return records
+    names = set(map(key, TEMPLATES.split()))
+    templates = {label: part for label, part in document.items() if key(label) in names}
+    return [{**templates, **record} if isinstance(record, Mapping) else record for record in records]
 
 
 def _from_items(name: str, unit: str, items: list[tuple[int, Any]], layout: Layout) -> Table:

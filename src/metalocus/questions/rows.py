@@ -1,11 +1,19 @@
 """Turning a table's rows into questions."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from metalocus.errors import InputError, warn
-from metalocus.questions.cells import as_aliases, as_extra_column, as_question_text, as_text, is_written_list
+from metalocus.questions.cells import (
+    as_aliases,
+    as_extra_column,
+    as_question_text,
+    as_text,
+    final_of,
+    is_blank,
+    is_written_list,
+)
 from metalocus.questions.question import Question
 from metalocus.questions.table import Table, key
 
@@ -14,7 +22,7 @@ _INDEX = re.compile(r"(?:unnamed|indexlevel)\d+|index|")
 
 def build_questions(
     table: Table,
-    text: str,
+    texts: Sequence[str],
     *,
     answers: Sequence[str],
     category: Sequence[str],
@@ -28,7 +36,8 @@ def build_questions(
         try:
             aliases = dict.fromkeys(alias for column in answers for alias in as_aliases(cells.get(column)))
             kind, name, unit = (as_text(cells.get(role[0])) if role else None for role in (category, id, group))
-            questions.append(Question(as_question_text(cells.get(text)), tuple(aliases), kind, name, extra, group=unit))
+            text = _question_text(cells, texts)
+            questions.append(Question(text, tuple(aliases), kind, name, extra, group=unit))
         except InputError as error:
             raise InputError(f"{table.place(number)}: {error}") from None
     if answers:
@@ -36,6 +45,12 @@ def build_questions(
     if category:
         _warn_of_doubtful_categories(table, questions)
     return questions
+
+
+def _question_text(cells: Mapping[str, Any], columns: Sequence[str]) -> str:
+    """A line for each filled column. A passage or a choice may be blank, but the question itself may not."""
+    kept = [column for column in columns if key(column) == "question" or not is_blank(cells.get(column))]
+    return "\n".join(as_question_text(cells.get(column)) for column in kept or columns)
 
 
 def _warn_of_doubtful_categories(table: Table, questions: Sequence[Question]) -> None:
@@ -61,7 +76,7 @@ def _warn_of_doubtful_answers(table: Table, answers: Sequence[str], questions: S
         )
     for number, cells in table.rows:
         for cell in map(cells.get, answers):
-            if isinstance(cell, str) and re.search(r"[|;\n]", cell.strip()) and not is_written_list(cell):
+            if isinstance(cell, str) and re.search(r"[|;\n]", final_of(cell)) and not is_written_list(cell):
                 warn(f'{table.place(number)}: {cell[:60]!r} is read as one answer. For two, write ["x", "y"].')
                 return
 

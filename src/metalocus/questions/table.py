@@ -11,6 +11,8 @@ MAX_BYTES = 2 * 1024**3
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 1_000
 MAX_NESTING = 64
+TEMPLATES = "template templates prompt_template prompt_templates pattern"
+SUBJECTS = "subject sub_label subj sub"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ class Table:
 
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
+
+    def named(self, names: str) -> list[str]:
+        """The columns that go by one of these names, which spaces part, in the order of the names."""
+        keys = [(key(column), column) for column in self.columns]
+        return [column for name in map(key, names.split()) for known, column in keys if known == name]
+
+    def cells(self, column: str, limit: int | None = None) -> list[Any]:
+        return [cells.get(column) for _, cells in self.rows[:limit]]
 
     def column(self, name: str, role: str) -> str:
         """The column that the user named for a role."""
@@ -75,6 +85,12 @@ class Layout:
         ]
         return sum(named) if named[0] else 0
 
+    def is_relation(self, cells: Iterable[object]) -> bool:
+        """Whether a row is the header of templates and subjects, from which questions can be made."""
+        keys = {key(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
+        has_both = all(not keys.isdisjoint(map(key, names.split())) for names in (TEMPLATES, SUBJECTS))
+        return has_both and self.positional[0] == "question"
+
     def find(self, table: Table, role: str, *, rivals: bool = False) -> list[str]:
         """The columns that the user named for a role, or else the one with the role's most usual name.
 
@@ -85,23 +101,24 @@ class Layout:
         if self.chosen.get(role) is not None:
             return []
         taken = {key(name) for other in self.roles for name in self._named(other)}
-        free = [(key(column), column) for column in table.columns if key(column) not in taken]
-        found = [column for name in self.roles[role].split() for known, column in free if known == key(name)]
+        found = [column for column in table.named(self.roles[role]) if key(column) not in taken]
         if len(found) > 1 and (rivals or key(found[0]) == key(found[1])):
+            # Beside a column of gold, "answer" is often a model's.
+            likelier = found[1] if key(found[0]) == "answer" and key(found[1]) != "a" else found[0]
             raise InputError(
                 f"{table.name} has more than one column for the {role}: {_listed(found)}. "
-                f"Rename all but one, or pass {role}={found[0]!r}."
+                f"Rename all but one, or pass {role}={likelier!r}."
             )
         return found[:1]
 
-    def require(self, table: Table, role: str) -> str:
+    def require(self, table: Table, role: str) -> list[str]:
         found = self.find(table, role)
-        if len(found) != 1:
+        if not found:
             raise InputError(
                 f"{table.name} needs one {role!r} column, and has {_listed(table.columns)}. "
                 f"Call one {role!r}, or pass {role}='its name'."
             )
-        return found[0]
+        return found
 
     def _named(self, role: str) -> list[str]:
         chosen = self.chosen.get(role)

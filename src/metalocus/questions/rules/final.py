@@ -4,7 +4,7 @@ import re
 
 _THOUGHT_END = re.compile(r"</think(?:ing)?>|\[/THINK\]", re.IGNORECASE)
 _THOUGHT_START = re.compile(r"<think(?:ing)?>|\[THINK\]", re.IGNORECASE)
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}+\}){1,200}+)\}")
+BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}+\}){1,200}+)\}")
 _ANNOUNCEMENT = re.compile(
     r"(?<!#)####(?= ?[-$]?\d)|\bfinal answer\**:|(?<!n't think )(?<!not think )(?<!if )(?<!whether )"
     r"\b(?:the|my) (?:final |correct |right )?answer is\b"
@@ -20,7 +20,7 @@ def final_answer(reply: str) -> str | None:
     text, *unfinished = _THOUGHT_START.split(_THOUGHT_END.split(reply)[-1], maxsplit=1)
     if unfinished and not text.strip():
         return None
-    if boxed := _BOXED.findall(text):
+    if boxed := BOXED.findall(text):
         return re.sub(r"\\(?:text|math)[a-z]*", "", boxed[-1])
     announced = _ANNOUNCEMENT.split(text)[-1]
     if any(map(str.isalnum, announced)):
