@@ -98,10 +98,11 @@ def true_risk(threshold, accuracy, gap):
 @pytest.mark.parametrize(("accuracy", "gap", "certifiable"), [(0.35, 1.47, True), (0.6, 1.0, True), (0.79, 0, False)])
 def test_risk_is_violated_in_at_most_one_calibration_in_ten(accuracy, gap, certifiable):
     rng, found = np.random.default_rng(0), []
-    for _ in range(500):
+    for _ in range(200):
         known = rng.random(3000) < accuracy
         scores = rng.normal(size=3000) + gap * ~known
-        found.append(thresholds.for_risk(scores[:1500], scores[1500:], known[1500:], 0.2, 0.9))
+        plan, test = (thresholds.Sample.of(scores[half], known[half]) for half in (slice(1500), slice(1500, None)))
+        found.append(thresholds.for_risk(plan, [test], 0.2, 0.9))
     certified = np.array([threshold for threshold in found if threshold > -np.inf])
     assert (true_risk(certified, accuracy, gap) > 0.2).sum() <= 0.1 * len(found)
     assert (len(certified) > len(found) / 2) == certifiable

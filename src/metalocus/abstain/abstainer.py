@@ -16,6 +16,7 @@ from scipy.special import expit
 
 from metalocus.abstain.evaluation import Evaluation, evaluate
 from metalocus.abstain.scores import Scorer, Scores
+from metalocus.abstain.seen import unseen
 from metalocus.analysis.groups import checked_cache
 from metalocus.cache.cache import Cache
 from metalocus.cache.frame import text_column
@@ -76,13 +77,15 @@ class Abstainer:
     def evaluate(self, cache: Cache, *, seed: int = 0) -> Evaluation:
         """The paper's Table 3 and its curves, on labelled questions that the fit did not see."""
         view, _ = checked_cache(cache).labelled(least=1)
-        scores = self.score(view)
+        self._check(view.manifest)
         if seen := len(self._seen.intersection(view.identities)):
             raise InputError(
                 f"{seen:,} of these questions were used to fit this abstainer, which would flatter it. "
                 "Fit on one part of cache.split(), and evaluate on the other."
             )
         self._warn_if_graded_otherwise(view)
+        view = unseen(self._scorer, view)
+        scores = self.score(view)
         probability = expit(-scores) if self._scorer.positions else None
         signals = self._scorer.signals(view)
         return evaluate(view, self.method, scores, scores > self.threshold, signals, probability, str(self), seed)

@@ -1,6 +1,6 @@
 """How well an abstainer does on questions that it has not seen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -8,14 +8,16 @@ from jaxtyping import Bool, Float
 from plotly.graph_objects import Figure
 
 from metalocus.abstain.scores import Scores
-from metalocus.analysis.groups import Groups
+from metalocus.analysis.groups import RIVALS, Groups, rivals_in_words
 from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError
 from metalocus.stats import (
     Effect,
     Known,
+    Units,
     Weights,
+    effective_sizes,
     percentile_interval,
     proportion_interval,
     ratio,
@@ -43,14 +45,15 @@ class Evaluation(Result):
     """The share of wrong answers that were withheld."""
     curves: pd.DataFrame
     """ROC, precision-recall and risk-coverage points of this score, and of entropy and variance alone."""
+    rivals: pd.DataFrame
+    """How well prompt length, answer length and the embedding do alone. `auroc_beyond` allows for them."""
     reliability: pd.DataFrame | None
     """For a probe: the share of right answers against the predicted probability, in up to ten equal bins."""
 
     def effect(self, metric: str) -> Effect:
         if metric not in self.frame["metric"].to_numpy():
             raise InputError(f"There is no metric {metric!r}. Choose from {', '.join(self.frame['metric'])}.")
-        row = self.frame.set_index("metric").loc[metric]
-        return Effect("AUROC" if metric.startswith("auroc") else metric.replace("_", " "), *map(float, row))
+        return _effect(self.frame, metric)
 
     def plot(self) -> Figure:
         return abstention_figure(self.curves, {self.method: self.frame})
@@ -73,80 +76,68 @@ def evaluate(
 ) -> Evaluation:
     groups = Groups.of(cache, least=1)
     known, (entropy, variance) = groups.known, signals.T
+    shares = _shares(known, abstained)
 
     def measure(weights: Weights) -> pd.DataFrame:
-        table = {name: ratio(*counts) for name, counts in _proportions(known, abstained, weights).items()}
+        table = {name: ratio(weights @ (hit & among), weights @ among) for name, (hit, among) in shares.items()}
         table["accuracy_gain"] = table["accuracy"] - table["baseline_accuracy"]
-        wrong = weights @ ~known
+        wrong, total = weights @ ~known, weights.sum(axis=1)
         table["f1"] = ratio(2 * weights @ (abstained & ~known), weights @ abstained + wrong)
-        table["trivial_f1"] = 2 * wrong / (len(known) + wrong)
+        table["trivial_f1"] = 2 * wrong / (total + wrong)
         for name, values in {"auroc": scores, "auroc_entropy": entropy, "auroc_variance": variance}.items():
             table[name] = (1 + weighted_r(values, known, weights)) / 2
         table["auroc_over_entropy"] = table["auroc"] - table["auroc_entropy"]
         table["auroc_within"] = (1 + weighted_r(scores, known, weights, groups.strata)) / 2
         if probability is not None:
-            table["brier"] = weights @ (probability - known) ** 2 / len(known)
+            table["brier"] = weights @ (probability - known) ** 2 / total
         return pd.DataFrame(table)
 
-    once = np.ones((1, len(known)))
-    value = measure(once).iloc[0]
-    draws = pd.concat(map(measure, resamples(len(known), seed=seed)))
+    value = measure(np.ones((1, len(known)))).iloc[0]
+    draws = pd.concat(map(measure, resamples(len(known), units=groups.units, seed=seed)))
     intervals = {name: percentile_interval(draws[name].to_numpy()) for name in draws}
-    for name, (hits, trials) in _proportions(known, abstained, once).items():
-        low, high = proportion_interval(hits, trials)  # a bootstrap of 5 in 5 would claim certainty
-        intervals[name] = float(low[0]), float(high[0])
-    # The gain is the abstention rate × (accuracy + precision − 1). Joining their Wilson intervals, as Newcombe does
-    # for a difference, keeps it wide where one side has few questions.
-    below, above = np.hypot(*(np.array(intervals[name]) - value[name] for name in ("accuracy", "precision")))
-    low, high = value["accuracy_gain"] + value["abstention_rate"] * np.array([-below, above])
-    intervals["accuracy_gain"] = (
-        np.fmin(low, intervals["accuracy_gain"][0]),
-        np.fmax(high, intervals["accuracy_gain"][1]),
-    )
-    frame = pd.DataFrame(
-        [(name, value[name], *intervals[name]) for name in draws], columns=["metric", "value", "low", "high"]
-    )
+    for name, (_, among) in shares.items():  # a bootstrap of 5 in 5 would claim certainty
+        intervals[name] = _share_interval(value[name], groups.units[among])
+    intervals["accuracy_gain"] = _gain_interval(value, intervals)
+    rows = [(name, value[name], *intervals[name]) for name in draws]
+    beyond = (1 + groups.beyond(scores[:, None]).iloc[0]) / 2
+    rows.append(("auroc_beyond", beyond["r_beyond"], beyond["r_beyond_low"], beyond["r_beyond_high"]))
+    frame = pd.DataFrame(rows, columns=["metric", "value", "low", "high"])
 
-    def said(metric: str, name: str = "AUROC") -> Effect:
-        return Effect(name, value[metric], *intervals[metric])
-
-    finding = f"On {len(known):,} unseen questions, {method} has {said('auroc')}"
-    if method != "entropy":
-        finding += f" ({said('auroc_over_entropy', 'AUROC minus entropy’s')})"
-    if abstained.all() or not abstained.any():
-        finding += f". It {'abstains on' if abstained.all() else 'answers'} every question."
-    else:
-        finding += (
-            f". It answers {value['coverage']:.0%} of them, which takes accuracy from "
-            f"{value['baseline_accuracy']:.1%} to {value['accuracy']:.1%}, and catches {value['recall']:.0%} of wrong "
-            f"answers at {value['precision']:.0%} precision."
-        )
     caveats = [description, f"F1 is {value['f1']:.3f}; abstaining on everything would score {value['trivial_f1']:.3f}."]
     if groups.strata.any():
-        caveats.append(
-            f"Some of the score may only tell easy categories from hard ones: {groups.scope}, {said('auroc_within')}."
-        )
+        within = _effect(frame, "auroc_within")
+        caveats.append(f"Some of the score may only tell easy categories from hard ones: {groups.scope}, {within}.")
+    caveats += rivals_in_words(groups.rivals)
+    if (n_units := groups.units.max() + 1) < len(known):
+        caveats.append(f"Repeats and rewordings keep their weight, but intervals rest on the {n_units:,} units.")
     named = {"entropy": entropy, "variance": variance, method: scores}
     return Evaluation(
         frame=frame,
-        finding=finding,
+        finding=_finding(frame, method, len(known)),
         caveats=tuple(caveats),
         method=method,
         **{name: float(value[name]) for name in ("auroc", "coverage", "accuracy", "precision", "recall")},
         curves=pd.concat(
-            [curve(values, known).assign(score=name) for name, values in named.items()], ignore_index=True
+            [curve(values, known, groups.units).assign(score=name) for name, values in named.items()], ignore_index=True
         ),
-        reliability=None if probability is None else _reliability(probability, known),
+        rivals=groups.rivals,
+        reliability=None if probability is None else _reliability(probability, known, groups.units),
     )
 
 
-def curve(scores: Scores, known: Known) -> pd.DataFrame:
+def shown_gain(gain: Effect, beyond: Effect) -> int:
+    """1 or −1 if abstaining is shown to raise or lower accuracy, and not through a category or a cheap rival; or 0."""
+    return int(gain.low > 0 and beyond.low > 0.5) - int(gain.high < 0 and beyond.high < 0.5)
+
+
+def curve(scores: Scores, known: Known, units: Units) -> pd.DataFrame:
     """What abstaining above each distinct score would do, from answering everything to answering nothing."""
     thresholds = np.append(np.unique(scores)[::-1], -np.inf)
     thresholds = thresholds[np.unique(np.linspace(0, len(thresholds) - 1, CURVE_POINTS).round().astype(int))]
     right, wrong = (np.searchsorted(np.sort(scores[side]), thresholds, side="right") for side in (known, ~known))
     caught, lost = (~known).sum() - wrong, known.sum() - right
-    low, high = proportion_interval(wrong, right + wrong)
+    evidence = effective_sizes(units[np.argsort(scores, kind="stable")])[right + wrong]
+    low, high = proportion_interval(ratio(wrong, right + wrong) * evidence, evidence)
     return pd.DataFrame(
         {
             "threshold": thresholds,
@@ -161,9 +152,38 @@ def curve(scores: Scores, known: Known) -> pd.DataFrame:
     )
 
 
-def _proportions(known: Known, abstained: Abstained, weights: Weights) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _effect(frame: pd.DataFrame, metric: str) -> Effect:
+    row = frame.set_index("metric").loc[metric]
+    return Effect("AUROC" if metric.startswith("auroc") else metric.replace("_", " "), *map(float, row))
+
+
+def _finding(frame: pd.DataFrame, method: str, n: int) -> str:
+    value, beyond = frame.set_index("metric")["value"], _effect(frame, "auroc_beyond")
+    words = f"On {n:,} unseen questions, {method} has {_effect(frame, 'auroc')}"
+    if method != "entropy":
+        words += f" ({replace(_effect(frame, 'auroc_over_entropy'), name='AUROC minus entropy’s')})"
+    if np.isnan(beyond.value):
+        words += f". The groups do not overlap in category, {RIVALS}, so the score cannot be told from those."
+    else:
+        standing = "beats chance" if beyond.low > 0.5 else "is not shown to beat chance"
+        words += f". Allowing for category, {RIVALS}, it {standing} ({beyond})."
+    if value["coverage"] in (0, 1):
+        return f"{words} It {'answers' if value['coverage'] else 'abstains on'} every question."
+    before, after = f"{value['baseline_accuracy']:.1%}", f"{value['accuracy']:.1%}"
+    if shown_gain(_effect(frame, "accuracy_gain"), beyond):
+        accuracy = f"which takes accuracy from {before} to {after}"
+    else:
+        accuracy = f"with no detectable gain in accuracy from knowledge ({after}, against {before} on all)"
+    return (
+        f"{words} It answers {value['coverage']:.0%} of them, {accuracy}, and catches {value['recall']:.0%} of wrong "
+        f"answers at {value['precision']:.0%} precision."
+    )
+
+
+def _shares(known: Known, abstained: Abstained) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each metric that is a share: which questions count, and among which."""
     everyone = np.ones_like(known)
-    shares = {
+    return {
         "baseline_accuracy": (known, everyone),
         "accuracy": (known, ~abstained),
         "coverage": (~abstained, everyone),
@@ -171,14 +191,29 @@ def _proportions(known: Known, abstained: Abstained, weights: Weights) -> dict[s
         "precision": (~known, abstained),
         "recall": (abstained, ~known),
     }
-    return {name: (weights @ (hit & among), weights @ among) for name, (hit, among) in shares.items()}
 
 
-def _reliability(probability: Scores, known: Known) -> pd.DataFrame:
+def _share_interval(share: float, units: Units) -> tuple[float, float]:
+    evidence = effective_sizes(units)[-1]
+    low, high = proportion_interval(share * evidence, evidence)
+    return float(low), float(high)
+
+
+def _gain_interval(value: pd.Series, intervals: dict[str, tuple[float, float]]) -> tuple[float, float]:
+    """The gain is the abstention rate × (accuracy + precision − 1).
+
+    Joining their Wilson intervals, as Newcombe does for a difference, keeps it wide where one side has few questions.
+    """
+    below, above = np.hypot(*(np.array(intervals[name]) - value[name] for name in ("accuracy", "precision")))
+    low, high = value["accuracy_gain"] + value["abstention_rate"] * np.array([-below, above])
+    resampled_low, resampled_high = intervals["accuracy_gain"]
+    return np.fmin(low, resampled_low), np.fmax(high, resampled_high)
+
+
+def _reliability(probability: Scores, known: Known, units: Units) -> pd.DataFrame:
     bins = np.array_split(np.argsort(probability), np.clip(len(known) // 20, 1, 10))
-    hits, sizes = np.array([(known[rows].sum(), len(rows)) for rows in bins]).T
-    low, high = proportion_interval(hits, sizes)
-    predicted = [probability[rows].mean() for rows in bins]
-    return pd.DataFrame(
-        {"predicted": predicted, "observed": hits / sizes, "low": low, "high": high, "questions": sizes}
-    )
+    table = [
+        (probability[rows].mean(), known[rows].mean(), *_share_interval(known[rows].mean(), units[rows]), len(rows))
+        for rows in bins
+    ]
+    return pd.DataFrame(table, columns=["predicted", "observed", "low", "high", "questions"])

@@ -4,10 +4,14 @@ import numpy as np
 
 from metalocus.abstain import thresholds
 from metalocus.abstain.abstainer import Abstainer
+from metalocus.abstain.certificate import certify
 from metalocus.abstain.scores import METHODS, fit_scorer
+from metalocus.abstain.seen import remember
 from metalocus.analysis.groups import checked_cache
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError, NotTestableError, checked_fraction, warn
+
+NO_BETTER_F1 = "No threshold has a better F1, as happens when most answers are wrong. Pass coverage= or risk=."
 
 
 def fit_abstainer(
@@ -29,6 +33,7 @@ def fit_abstainer(
         coverage: Answer this share of questions.
         risk: Answer as many as can be certified: with probability `confidence` over calibration sets, at most
             this share of the answers is wrong. Half of the questions go to the certificate, not to the fit.
+            Repeats keep their weight, so pass them as they came.
         weight: Entropy's weight in `kl_score`; by default the one with the best AUROC.
         fixed_sign: Read low variance as Unknown at every block, as equation 4 does, and not as the data say.
     """
@@ -50,23 +55,20 @@ def fit_abstainer(
     except NotTestableError as error:
         raise NotTestableError(f"{'' if risk is None else 'risk= fits on half of the questions. '}{error}") from None
 
-    certified = False
     if risk is not None and testing is not None:
-        testing = testing[np.unique(testing.identities, return_index=True)[1]]  # a repeat is no new evidence
-        threshold = thresholds.for_risk(scores, scorer(testing), testing.labelled(least=0)[1], risk, confidence)
-        certified = threshold > -np.inf
-        if certified:
-            rule = f"With {confidence:.0%} confidence, at most {risk:.0%} of its answers are wrong."
-        else:
-            rule = (
-                f"A risk of {risk:.0%} could not be certified on {len(view):,} questions, of which "
-                f"{1 - known.mean():.0%} are answered wrongly, so it abstains on all. More calibration questions, a "
-                "higher risk, a lower confidence or a better score, such as answer_probe, would help."
-            )
-            warn(rule)
+        threshold, rule = certify(scorer, scores, view, (fitting, testing), risk, confidence)
     elif coverage is not None:
         threshold, rule = thresholds.for_coverage(scores, coverage), f"It aims to answer {coverage:.0%} of questions."
     else:
         threshold = 0.0 if method == "or_gate" else thresholds.for_f1(scores, known)
         rule = "Its threshold has the best F1 for catching wrong answers."
-    return Abstainer(scorer, float(threshold), bool(certified), rule, cache.manifest, frozenset(view.identities))
+    certified = bool(risk is not None and threshold > -np.inf)
+    if risk is not None and not certified:
+        warn(rule)
+    elif not certified and (scores > threshold).all():
+        cause = "Ask for a coverage above 0." if coverage == 0 else NO_BETTER_F1
+        rule += f" It abstains on all of the calibration questions. {cause}"
+        warn(f"The {method} abstainer abstains on everything. {cause}")
+    return Abstainer(
+        remember(scorer, view), float(threshold), certified, rule, cache.manifest, frozenset(view.identities)
+    )

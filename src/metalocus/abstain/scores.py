@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from metalocus.abstain.thresholds import Scores, best_gate
+from metalocus.analysis.groups import Groups, checked_r
 from metalocus.analysis.result import blocks_in_words
 from metalocus.analysis.ridge import FOLDS, fit_ridge, folds_of
 from metalocus.analysis.variance import variance_sweep
@@ -101,11 +102,12 @@ def fit_scorer(
     cache: Cache, method: str, *, tune_gate: bool, weight: float | None, fixed_sign: bool, seed: int
 ) -> tuple[Scorer, Scores, Known]:
     """The scorer, with the labelled questions' scores (out of fold, for a probe) and labels."""
-    view, known = cache.labelled(least=FOLDS if method.endswith("probe") else 3)
+    groups = Groups.of(cache, least=FOLDS if method.endswith("probe") else 3)
+    view, known = groups.cache, groups.known
     sweep = variance_sweep(view, seed=seed)
     blocks = sweep.locus or [sweep.peak]
     effects = sweep.frame.set_index("hook").loc[[resid_post(block) for block in blocks]]
-    signs = [1 if fixed_sign or r <= 0 else -1 for r in effects["r_within"].fillna(effects["r"])]
+    signs = [1 if fixed_sign or r <= 0 else -1 for r in checked_r(effects)]
     sites = _probe_sites(view) if method.endswith("probe") else []
     scorer = Scorer(method, blocks, signs, bool(sweep.locus), sites)
     if scorer.positions:
@@ -139,7 +141,7 @@ def _fit_probes(scorer: Scorer, cache: Cache, known: Known, seed: int) -> Scores
     The probes learn the model's own confidence as well as the label. The regression can then take out the part
     of the label's probe that only repeats, with noise, what the output signals already say.
     """
-    folds = folds_of(cache.identities, known, seed)
+    folds = folds_of(cache, known, seed)
     answer_probability = np.exp([logprobs.sum() for logprobs in cache.column("token_logprob")])
     targets = np.column_stack([~known, answer_probability, np.exp(-cache.column("entropy"))])
     readings = []

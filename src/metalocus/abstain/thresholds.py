@@ -1,14 +1,17 @@
 """Where to cut a score. A question is answered if its score is at most the threshold."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
-from scipy.stats import binom
+from scipy.special import betainc
 
-from metalocus.stats import Known
+from metalocus.stats import Known, Units
 
 Scores = Float[np.ndarray, " question"]
+COVERAGES = np.linspace(0.005, 1, 200)
+MARGIN = 4  # a flawless score starts at this many times the fewest answers that could pass
 
 
 def cuts(scores: Scores) -> Float[np.ndarray, " cut"]:
@@ -36,28 +39,64 @@ def best_gate(percentiles: Float[np.ndarray, "question 2"], known: Known) -> Flo
 
 def for_coverage(scores: Scores, coverage: float) -> float:
     """The lowest threshold that answers at least this share."""
+    return float(_for_coverages(scores, np.array([coverage]))[0])
+
+
+def _for_coverages(scores: Scores, coverages: np.ndarray) -> np.ndarray:
     options = cuts(scores)
     answered = np.searchsorted(np.sort(scores), options, side="right")
-    return float(options[np.searchsorted(answered, coverage * len(scores) - 1e-9)])
+    return options[np.searchsorted(answered, coverages * len(scores) - 1e-9)]
 
 
-def for_risk(first: Scores, second: Scores, known: Known, risk: float, confidence: float) -> float:
+@dataclass(frozen=True)
+class Sample:
+    """Scored questions that stand for the traffic, each with its share of it as a weight."""
+
+    scores: Scores
+    known: Known
+    units: Units
+    weights: Float[np.ndarray, " question"]
+
+    @classmethod
+    def of(cls, scores: Scores, known: Known, units: Units | None = None) -> "Sample":
+        return cls(scores, known, np.arange(len(known)) if units is None else units, np.ones(len(known)))
+
+    def p_value(self, threshold: float, risk: float) -> float:
+        """The chance of so few wrong answers below `threshold` if their true share were `risk`.
+
+        It is the exact binomial test where no question repeats. A repeat adds weight and no evidence, so the count of
+        answers is Kish's effective one.
+        """
+        answered = self.weights * (self.scores <= threshold)
+        if not answered[self.known].any():
+            return 1.0
+        evidence = answered.sum() ** 2 / (np.bincount(self.units, answered) ** 2).sum()
+        errors = evidence * answered[~self.known].sum() / answered.sum()
+        return float(betainc(evidence - errors, errors + 1, 1 - risk))
+
+
+def for_risk(plan: Sample, tests: list[Sample], risk: float, confidence: float) -> float:
     """Learn-then-Test (Angelopoulos and others, 2021), by testing a fixed sequence; −inf if nothing is certified.
 
-    The `first` half's scores fix the thresholds and their order. The `second` half, with labels `known`, tests them
-    until one fails, so the chance of certifying any threshold whose true risk is higher is at most 1 − confidence.
+    `plan` fixes the thresholds and their order. They are tried until one fails on any of `tests`, the first of which
+    shares no unit with `plan`. So the chance of certifying one whose true risk is higher is at most 1 − confidence.
     """
     threshold = -np.inf
-    start = max(30, 0.05 * len(second), fewest_answered(risk, confidence)) / len(second)
-    for coverage in [*np.arange(start, 1, 0.01), 1.0]:
-        candidate = for_coverage(first, coverage)
-        answered = second <= candidate
-        if binom.cdf((answered & ~known).sum(), answered.sum(), risk) > 1 - confidence:
+    for candidate in _sequence(plan, risk, 1 - confidence):
+        if any(sample.p_value(candidate, risk) > 1 - confidence for sample in tests):
             break
         threshold = candidate
     return threshold
 
 
-def fewest_answered(risk: float, confidence: float) -> int:
+def fewest_answered(risk: float, confidence: float) -> float:
     """How many answers, all of them right, it takes to certify `risk`."""
-    return math.ceil(math.log(1 - confidence) / math.log(1 - risk))
+    return float(np.ceil(math.log1p(-confidence) / math.log1p(-risk)))
+
+
+def _sequence(plan: Sample, risk: float, level: float) -> list[float]:
+    """From strict to lax. One failure ends it, so it starts where `plan` passes with a margin, or comes nearest to."""
+    candidates = np.unique(_for_coverages(plan.scores, COVERAGES))
+    p = np.array([plan.p_value(candidate, risk) for candidate in candidates])
+    start = np.argmax(p <= max(min(level, 0.1) ** MARGIN, p.min()))
+    return candidates[start:].tolist()

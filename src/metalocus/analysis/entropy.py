@@ -1,12 +1,12 @@
 """Experiment 1: is the first token's entropy lower when the model knows?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import CONFOUNDED, Groups, within_effect
+from metalocus.analysis.groups import RIVALS, Groups, effect_of
 from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import warn
@@ -23,6 +23,10 @@ class EntropyTest(Result):
 
     effect: Effect
     """Entropy's r within categories."""
+    beyond: Effect
+    """What is left of it once the cheap rivals are allowed for. The finding is worded from this."""
+    rivals: pd.DataFrame
+    """How well prompt length, answer length and the embedding tell the groups apart, each alone."""
     auroc: float
     """Pooled, for telling the second group by its higher entropy."""
     first_tokens: pd.DataFrame
@@ -46,17 +50,8 @@ def entropy_test(cache: Cache, *, by_category: bool = True) -> EntropyTest:
     frame.insert(0, "measure", MEASURES)
     frame["auroc"] = (1 + frame["r"]) / 2
     row = frame.iloc[0]
-    effect, (first, second) = within_effect(row), groups.names
-
-    means = f"Means are {row['known_mean']:.2f} nats for {first} and {row['unknown_mean']:.2f} for {second}"
-    if np.isnan(effect.value):
-        finding = CONFOUNDED
-    elif row["p_within"] < LEVEL:
-        word = "lower" if effect.value > 0 else "higher"
-        finding = f"First-token entropy is {word} for {first} than for {second} questions: {effect}, {groups.scope}."
-    else:
-        finding = f"No difference in first-token entropy was detected: {effect}, {groups.scope}."
-    finding += f" {means}; the pooled AUROC is {row['auroc']:.3f}."
+    effect, beyond = effect_of(row, "r_within", "p_within"), effect_of(row, "r_beyond", "p_beyond")
+    finding = _finding(groups, row, effect, beyond)
 
     tokens = (
         questions["first_token"].value_counts(normalize=True).head(10).rename_axis("token").reset_index(name="share")
@@ -77,8 +72,26 @@ def entropy_test(cache: Cache, *, by_category: bool = True) -> EntropyTest:
         finding=finding,
         caveats=tuple(caveats),
         effect=effect,
+        beyond=beyond,
+        rivals=groups.rivals,
         auroc=float(row["auroc"]),
         first_tokens=tokens,
         questions=questions,
         names=groups.names,
     )
+
+
+def _finding(groups: Groups, row: pd.Series, effect: Effect, beyond: Effect) -> str:
+    first, second = groups.names
+    evidence = f"{beyond}, {groups.scope}, allowing for {RIVALS}"
+    if np.isnan(beyond.value):
+        words = groups.untestable(row)
+    elif row["p_beyond"] <= LEVEL:
+        word = "lower" if beyond.value > 0 else "higher"
+        words = f"First-token entropy is {word} for {first} than for {second} questions: {evidence}."
+    else:
+        words = f"No difference in first-token entropy was detected: {evidence}."
+    if not np.isnan(effect.value) and effect != beyond:
+        words += f" Without that allowance, {replace(effect, p=None)}."
+    means = f"Means are {row['known_mean']:.2f} nats for {first} and {row['unknown_mean']:.2f} for {second}"
+    return f"{words} {means}; the pooled AUROC is {row['auroc']:.3f}."

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import Groups, strongest, within_effect
+from metalocus.analysis.groups import Groups, checked_r, effect_of, strongest
 from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import checked_fraction
@@ -25,6 +25,10 @@ class HeadLocality(Result):
     """The paper's test of one mean for each question and head type, on the whole prompt and on its own rows."""
     effect: Effect
     """The strongest single head's, with its family-wise p."""
+    beyond: Effect
+    """What is left of it once answer length and the embedding are allowed for too. The finding is worded from this."""
+    rivals: pd.DataFrame
+    """How well prompt length, answer length and the embedding tell the groups apart, each alone."""
     differs: bool
     """Whether a head type or a single head differs, by at least `min_effect` and after correction."""
     names: tuple[str, str]
@@ -39,7 +43,7 @@ class HeadLocality(Result):
 
     @property
     def most_different(self) -> list[tuple[int, int]]:
-        return self._first(-self.frame["r_within"].fillna(self.frame["r"]).abs())
+        return self._first(-checked_r(self.frame).abs())
 
     def plot(self) -> Figure:
         return locality_figure(self.frame, self.names)
@@ -77,11 +81,12 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
     types = pd.DataFrame({"type": [*members] * 2, "rows": ["whole prompt"] * 2 + ["question's own"] * 2})
     types = types.join(groups.compare(np.stack(means, axis=1), strata=strata, adjust=True, seed=seed))
     for family in (frame, types):  # either can reverse the claim, so each gets half of the level
-        family["p_adjusted"] = (2 * family["p_adjusted"]).clip(upper=1)
-        family["differs"] = (family["p_adjusted"] <= LEVEL) & (family["r_within"].abs() >= min_effect)
+        for p in ("p_adjusted", "p_beyond_adjusted"):
+            family[p] = (2 * family[p]).clip(upper=1)
+        family["differs"] = (family["p_beyond_adjusted"] <= LEVEL) & (family["r_beyond"].abs() >= min_effect)
 
-    top = strongest(frame)
-    effect = within_effect(top, "p_adjusted")
+    top = strongest(frame[frame["differs"]] if frame["differs"].any() else frame)
+    beyond = _beyond(top)
     sinks = int((frame["sink"][members["global"]] > SINK).sum())
     caveats = (
         *groups.caveats,
@@ -93,13 +98,19 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
     )
     return HeadLocality(
         frame=frame,
-        finding=_finding(groups, frame, types, top, effect),
+        finding=_finding(groups, frame, types, top, beyond),
         caveats=caveats,
         types=types,
-        effect=effect,
+        effect=effect_of(top, "r_within", "p_adjusted"),
+        beyond=beyond,
+        rivals=groups.rivals,
         differs=bool(frame["differs"].any() or types["differs"][2:].any()),
         names=groups.names,
     )
+
+
+def _beyond(row: pd.Series) -> Effect:
+    return effect_of(row, "r_beyond", "p_beyond_adjusted")
 
 
 def _finding(groups: Groups, frame: pd.DataFrame, types: pd.DataFrame, top: pd.Series, effect: Effect) -> str:
@@ -111,12 +122,10 @@ def _finding(groups: Groups, frame: pd.DataFrame, types: pd.DataFrame, top: pd.S
 
     def verb(row: pd.Series) -> str:
         if row["differs"]:
-            return f"are more local for {groups.higher(row['r_within'])} questions"
-        return "differ too little to count" if row["p_adjusted"] <= LEVEL else "show no detectable difference"
+            return f"are more local for {groups.higher(row['r_beyond'])} questions"
+        return "differ too little to count" if row["p_beyond_adjusted"] <= LEVEL else "show no detectable difference"
 
-    by_type = " and ".join(
-        f"{row['type']} heads {verb(row)} ({within_effect(row, 'p_adjusted')})" for _, row in types[2:].iterrows()
-    )
+    by_type = " and ".join(f"{row['type']} heads {verb(row)} ({_beyond(row)})" for _, row in types[2:].iterrows())
     count, head = int(frame["differs"].sum()), f"{top['layer']}.{top['head']}"
     single = (
         f"{count} of {len(frame)} single heads differ; most of all head {head}, which is more local for "
@@ -124,4 +133,4 @@ def _finding(groups: Groups, frame: pd.DataFrame, types: pd.DataFrame, top: pd.S
         if count
         else f"None of the {len(frame)} single heads differs after correction (the largest, head {head}: {effect})."
     )
-    return f"At equal prompt length, {groups.scope}, {by_type}. {single}"
+    return f"At equal prompt length, {groups.scope}, allowing for answer length and the embedding, {by_type}. {single}"

@@ -7,8 +7,9 @@ from jaxtyping import Float, Int
 from scipy.linalg import cho_factor, cho_solve
 from sklearn.model_selection import StratifiedKFold
 
+from metalocus.cache.cache import Cache
 from metalocus.errors import checked_count
-from metalocus.stats import Known
+from metalocus.stats import Known, seeded
 
 FOLDS = 5
 PENALTY = 4.0  # times the site's width, on features of unit variance
@@ -23,17 +24,17 @@ class Ridge:
     held_out: Float[np.ndarray, "question target"]
 
 
-def folds_of(identities: np.ndarray, known: Known, seed: int) -> Int[np.ndarray, " question"]:
-    """Folds with about equal shares of each label, in which a question's repeats stay together."""
-    _, first, group = np.unique(identities, return_index=True, return_inverse=True)
-    fold = np.zeros(len(first), dtype=int)
-    for number, (_, rows) in enumerate(
-        StratifiedKFold(FOLDS, shuffle=True, random_state=checked_count(seed, "seed", least=0)).split(
-            first, known[first]
-        )
-    ):
-        fold[rows] = number
-    return fold[group]
+def folds_of(cache: Cache, known: Known, seed: int) -> Int[np.ndarray, " question"]:
+    """Folds with about equal shares of each label, in which a unit's questions stay together."""
+    first = np.unique(cache.units, return_index=True)[1]
+    order = np.argsort(cache.identities[first])  # by hash, so that the order of the questions does not matter
+    labels, fold = known[first[order]], np.zeros(len(first), dtype=int)
+    if min(labels.sum(), (~labels).sum()) < FOLDS:  # the rarer label hides in units that hold both
+        return (seeded(seed).permutation(len(first)) % FOLDS)[cache.units]
+    splitter = StratifiedKFold(FOLDS, shuffle=True, random_state=checked_count(seed, "seed", least=0))
+    for number, (_, rows) in enumerate(splitter.split(labels, labels)):
+        fold[order[rows]] = number
+    return fold[cache.units]
 
 
 def fit_ridge(

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import CONFOUNDED, Groups, strongest, within_effect
+from metalocus.analysis.groups import RIVALS, Groups, effect_of, strongest
 from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.cache.cache import Cache
 from metalocus.errors import checked_fraction
@@ -21,11 +21,15 @@ class VarianceSweep(Result):
     """`frame` has a row for each site. `paper_locus` marks p < 0.05, pooled and uncorrected; `passes` is the check."""
 
     locus: list[int]
-    """The blocks whose output passes the family-wise test with |r| of at least `min_effect`."""
+    """The blocks whose output passes the family-wise test with |`r_beyond`| of at least `min_effect`."""
     peak: int
-    """The block with the largest |r|: of the locus, or of all if the locus is empty."""
+    """The block with the largest |`r_beyond`|: of the locus, or of all if the locus is empty."""
     effect: Effect
-    """At the peak. Negative r means that the first group has the higher variance, as in the paper."""
+    """At the peak, within categories. Negative r means that the first group's variance is higher, as in the paper."""
+    beyond: Effect
+    """What is left of it once the cheap rivals are allowed for. The finding is worded from this."""
+    rivals: pd.DataFrame
+    """How well prompt length, answer length and the embedding tell the groups apart, each alone."""
     names: tuple[str, str]
 
     def plot(self) -> Figure:
@@ -57,7 +61,7 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
     ]
     frame = frame.join(pd.concat(tests))
     frame["paper_locus"] = frame["p"] < LEVEL
-    frame["passes"] = (frame["p_adjusted"] <= LEVEL) & (frame["r_within"].abs() >= min_effect)
+    frame["passes"] = (frame["p_beyond_adjusted"] <= LEVEL) & (frame["r_beyond"].abs() >= min_effect)
     for side, rows in (("known", groups.known), ("unknown", ~groups.known)):
         frame[f"{side}_se"] = variance[rows].std(axis=0, ddof=1, dtype=np.float64) / np.sqrt(rows.sum())
         frame[f"{side}_norm"] = norm[rows].mean(axis=0, dtype=np.float64)
@@ -66,7 +70,7 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
     blocks = frame[frame["kind"] == "resid_post"]
     locus = blocks[blocks["passes"]]
     top = strongest(locus if len(locus) else blocks)
-    effect = within_effect(top, "p_adjusted")
+    beyond = effect_of(top, "r_beyond", "p_beyond_adjusted")
     caveats = [
         *groups.caveats,
         "The paper's rule, pooled and uncorrected p < 0.05, marks "
@@ -81,15 +85,17 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
         best = strongest(sites)
         caveats.append(
             f"{sites['passes'].sum()} of {len(sites)} {kind} sites pass; the strongest is {best['hook']} "
-            f"({within_effect(best, 'p_adjusted')})."
+            f"({effect_of(best, 'r_beyond', 'p_beyond_adjusted')})."
         )
     return VarianceSweep(
         frame=frame,
-        finding=_finding(groups, locus, top, effect),
+        finding=_finding(groups, locus, top, beyond),
         caveats=tuple(caveats),
         locus=locus["layer"].tolist(),
         peak=int(top["layer"]),
-        effect=effect,
+        effect=effect_of(top, "r_within", "p_adjusted"),
+        beyond=beyond,
+        rivals=groups.rivals,
         names=groups.names,
     )
 
@@ -108,14 +114,15 @@ def site_frame(sites: Sequence[str], n_layers: int) -> pd.DataFrame:
 
 def _finding(groups: Groups, locus: pd.DataFrame, top: pd.Series, effect: Effect) -> str:
     if np.isnan(effect.value):
-        return f"No locus can be tested. {CONFOUNDED}"
+        return f"No locus can be tested. {groups.untestable(top)}"
+    scope = f"{groups.scope}, allowing for {RIVALS}"
     if locus.empty:
-        return f"No locus was detected, {groups.scope}. The largest effect is at block {top['layer']}: {effect}."
+        return f"No locus was detected, {scope}. The largest effect is at block {top['layer']}: {effect}."
     sides = " and ".join(
         f"for {name} questions at {blocks_in_words(blocks['layer'])}"
-        for name, blocks in locus.groupby(locus["r_within"].map(groups.higher), sort=False)
+        for name, blocks in locus.groupby(locus["r_beyond"].map(groups.higher), sort=False)
     )
     return (
-        f"Residual variance is higher {sides}, {groups.scope}. "
+        f"Residual variance is higher {sides}, {scope}. "
         f"The peak is block {top['layer']}, where {groups.higher(effect.value)} is higher: {effect}."
     )

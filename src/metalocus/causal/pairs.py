@@ -20,6 +20,7 @@ from metalocus.questions.grading import normalize
 from metalocus.questions.load import load_pairs
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
+from metalocus.questions.repeats import joined, marks_of, units_of
 from metalocus.stats import seeded
 
 USUAL_PAIRS = 100
@@ -52,8 +53,14 @@ class Pairs(list[Pair]):
 
     @property
     def frame(self) -> pd.DataFrame:
-        rows = [(number, k.category, k.text, _gold(k), u.text, _gold(u)) for number, (k, u) in enumerate(self)]
-        return pd.DataFrame(rows, columns=["pair", "category", "known", "known_answer", "unknown", "unknown_answer"])
+        """A row for each pair. Pairs that share a question, a rewording or a group have one `unit`."""
+        rows: list[tuple] = [
+            (number, k.category, k.text, _gold(k), u.text, _gold(u)) for number, (k, u) in enumerate(self)
+        ]
+        rows = [tuple(np.nan if value is None else value for value in row) for row in rows]
+        frame = pd.DataFrame(rows, columns=["pair", "category", "known", "known_answer", "unknown", "unknown_answer"])
+        units = units_of([question for pair in self for question in pair]).reshape(-1, 2)
+        return frame.assign(unit=joined(units.tolist(), 2 * len(self))[units[:, 0]])
 
     def __repr__(self) -> str:
         by_wording = self and self[0].origin and self[0].origin.by_wording
@@ -67,7 +74,8 @@ class Pairs(list[Pair]):
 def make_pairs(cache: Cache, n: int | None = None, *, seed: int = 0) -> Pairs:
     """Pair Known with Unknown questions of one category and different gold answers, using each question once.
 
-    Categories take turns. Questions without a category are paired by their wording.
+    Only one question of each unit (repeats, rewordings, a named group) is used. Categories take turns.
+    Questions without a category are paired by their wording.
 
     Args:
         n: By default, up to 100.
@@ -85,7 +93,8 @@ def find_pairs(cache: Cache, wanted: int, seed: int) -> Pairs:
         questions = [replace(question, category=None) for question in questions]
     entropy = dict(zip((q.text for q in questions), view.column("entropy"), strict=True))
     sides: dict[str | None, tuple[list[Question], list[Question]]] = defaultdict(lambda: ([], []))
-    for row in rng.permutation(np.sort(np.unique(view.identities, return_index=True)[1])):
+    shuffled = rng.permutation(np.sort(np.unique(view.identities, return_index=True)[1]))
+    for row in shuffled[~pd.Index(view.units[shuffled]).duplicated()]:
         side = sides[questions[row].category][int(not known[row])]
         if len(side) < max(POOL, wanted):
             side.append(questions[row])
@@ -172,10 +181,10 @@ def _cheapest(cost: Float[np.ndarray, "row column"], n: int) -> list[tuple[int, 
 
 
 def _conflicts(left: Sequence[Question], right: Sequence[Question]) -> np.ndarray:
-    """Where two questions are the same, or share a gold answer."""
+    """Where two questions are one unit, or share a gold answer."""
 
-    def marks(question: Question) -> set[str]:
-        return {identity_of(question.text), *(normalize(alias) or alias for alias in question.aliases)}
+    def marks(question: Question) -> set[int | str]:
+        return {*marks_of(question), *(normalize(alias) or alias for alias in question.aliases)}
 
     holders = defaultdict(list)
     for column, question in enumerate(right):

@@ -10,7 +10,9 @@ from scipy import stats
 
 from metalocus.analysis.result import Result
 from metalocus.causal.patch_finding import ROUNDING
-from metalocus.stats import LEVEL, Effect, cell_means, paired_means
+from metalocus.questions.question import Question
+from metalocus.questions.repeats import units_of
+from metalocus.stats import LEVEL, Effect, Units, cell_means, paired_means
 from metalocus.views.interventions import steer_figure
 
 
@@ -29,12 +31,15 @@ class SteerSweep(Result):
         return steer_figure(self.curves, int(self.frame["layer"].iloc[0]))
 
 
-def summarise(frame: pd.DataFrame, layer: int, seed: int) -> SteerSweep:
+def summarise(frame: pd.DataFrame, layer: int, seed: int, *, units: Units | None = None) -> SteerSweep:
+    """`units` has one for each question; by default they are found from the questions' text alone."""
     change = frame["entropy"] - frame["baseline_entropy"]
     frame["change"] = change.mask(change.abs() < ROUNDING, 0.0)
     curves = cell_means(frame, ["draw", "strength"], ["entropy", "change", "p_gold", "top_changed"])
 
-    slopes = _slopes(frame)
+    if units is None:
+        units = units_of([Question(text) for text in frame.groupby("row")["question"].first()])
+    slopes = pd.DataFrame(_slopes(frame)).groupby(units).mean().to_numpy()
     test = paired_means(slopes[:, :1], seed=seed).iloc[0]
     effect = Effect("slope in nats", *(float(test[name]) for name in ("mean", "low", "high", "p")))
     others = slopes[:, 1:].mean(axis=0)
@@ -72,7 +77,7 @@ def _p_among(slope: float, others: Float[np.ndarray, " draw"]) -> float:
 
 def _on_entropy(effect: Effect, n: int, others: Float[np.ndarray, " draw"], p_random: float) -> str:
     """Any fixed direction moves all questions alike to some degree, so the null is other directions, not zero."""
-    evidence = f"{replace(effect, p=None)}; {n} questions"
+    evidence = f"{replace(effect, p=None)}; {n} distinct questions"
     if effect.p is None or effect.p > LEVEL:
         return f"makes no detectable change to entropy ({evidence})."
     if np.isnan(p_random):

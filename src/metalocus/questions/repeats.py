@@ -27,9 +27,13 @@ def units_of(questions: Sequence[Question]) -> Int[np.ndarray, " question"]:
         for row, (question, wording) in enumerate(zip(questions, wordings, strict=True))
         for mark in _marks(question, wording)
     ]
-    links += _links_by_answer(questions, wordings)
+    return joined([*links, *_links_by_answer(questions, wordings)], len(questions))
+
+
+def joined(links: Sequence[Sequence[int]], n: int) -> Int[np.ndarray, " item"]:
+    """Number `n` items in order of first appearance, with one number for all that a chain of links joins."""
     ends = np.array(links, dtype=np.int64).reshape(-1, 2).T
-    graph = coo_array((np.ones(len(links), dtype=bool), tuple(ends)), shape=(len(questions),) * 2)
+    graph = coo_array((np.ones(len(links), dtype=bool), tuple(ends)), shape=(n, n))
     return pd.factorize(connected_components(graph, directed=False)[1])[0]
 
 
@@ -50,7 +54,14 @@ def _marks(question: Question, wording: Wording) -> list[int]:
         keys.append(("parts", wording.asks, others, wording.anchors))
         if len(wording.anchors) == 1:  # for the same question in lower case, where no name shows
             keys.append(("words", wording.asks, others + wording.anchors))
+    core = tuple(word for word in wording.content if word not in wording.asides or word in wording.anchors)
+    if question.aliases and (len(core) > 1 or wording.anchors):
+        keys.append(("core", _gold(question), core))
     return [xxhash.xxh3_64_intdigest(repr(key).encode()) for key in keys]
+
+
+def _gold(question: Question) -> str:
+    return question.aliases[0].casefold().strip()
 
 
 def _links_by_answer(questions: Sequence[Question], wordings: list[Wording]) -> Iterator[tuple[int, int]]:
@@ -58,7 +69,7 @@ def _links_by_answer(questions: Sequence[Question], wordings: list[Wording]) -> 
     by_answer = defaultdict(list)
     for row, question in enumerate(questions):
         if question.aliases:
-            by_answer[question.aliases[0].casefold().strip()].append(row)
+            by_answer[_gold(question)].append(row)
     for gold, rows in by_answer.items():
         if len(rows) == 1:
             continue

@@ -3,7 +3,7 @@
 from metalocus.stats.bootstrap import percentile_interval, resamples, weighted_r
 from metalocus.stats.draws import chunks, seeded, tail_probability
 from metalocus.stats.effect import LEVEL, Effect
-from metalocus.stats.intervals import proportion_interval, ratio
+from metalocus.stats.intervals import effective_sizes, proportion_interval, ratio
 from metalocus.stats.matching import matched_strata
 from metalocus.stats.paired import cell_means, paired_means
 from metalocus.stats.ranks import Known, Strata, Units, Values, Weights, rank_biserial
@@ -19,6 +19,7 @@ __all__ = [
     "Weights",
     "cell_means",
     "chunks",
+    "effective_sizes",
     "matched_strata",
     "paired_means",
     "percentile_interval",

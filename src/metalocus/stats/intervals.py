@@ -1,7 +1,8 @@
 """Score intervals. Unlike plug-in ones, they do not collapse at a share of 0 or 1."""
 
 import numpy as np
-from jaxtyping import Float
+import pandas as pd
+from jaxtyping import Float, Int
 
 from metalocus.stats.effect import Z
 
@@ -18,6 +19,13 @@ def proportion_interval(hits: np.ndarray | float, trials: np.ndarray | float) ->
     centre = (hits + Z**2 / 2) / (trials + Z**2)
     half = Z * np.sqrt(ratio(hits * (trials - hits), trials) + Z**2 / 4) / (trials + Z**2)
     return np.clip(centre - half, 0, 1), np.clip(centre + half, 0, 1)
+
+
+def effective_sizes(units: Int[np.ndarray, " question"]) -> Float[np.ndarray, " question+1"]:
+    """How many independent questions the first 0, 1, 2, … are worth, if those of one unit agree: Kish's (Σm)²/Σm²."""
+    earlier_in_unit = pd.Series(units).groupby(units).cumcount().to_numpy()
+    squares = np.cumsum(2.0 * earlier_in_unit + 1)
+    return np.append(0.0, np.arange(1, len(units) + 1) ** 2 / squares)
 
 
 def r_interval(

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import Groups, checked_cache, within_effect
+from metalocus.analysis.groups import RIVALS, Groups, checked_cache
 from metalocus.analysis.result import Result, blocks_in_words
-from metalocus.analysis.variance import variance_sweep
+from metalocus.analysis.variance import VarianceSweep, variance_sweep
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError, NotTestableError, warn
 from metalocus.sites import resid_post
-from metalocus.stats import Effect, Weights, percentile_interval, resamples, weighted_r
+from metalocus.stats import LEVEL, Effect, Weights, percentile_interval, resamples, weighted_r
 from metalocus.views.depth import comparison_figure
 
 PAIRED = ["name", "measure", "depth", "reference_layer", "layer", "difference", "low", "high"]
@@ -24,7 +24,7 @@ class Comparison(Result):
     """`frame` has each cache's variance sweep, a row for each block, with its relative `depth`."""
 
     summary: pd.DataFrame
-    """A row for each cache: its size, accuracy, entropy effect and locus."""
+    """A row for each cache: its size, accuracy, entropy effect and locus, and each cheap rival's AUROC."""
     paired: pd.DataFrame
     """Each cache's r minus the first cache's, on shared questions: for entropy, and for variance at each depth."""
     flips: pd.DataFrame
@@ -46,27 +46,12 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
             raise NotTestableError(f"{name}: {error}") from None
         blocks = sweep.frame[sweep.frame["kind"] == "resid_post"]
         sweeps.append(blocks.assign(name=name, depth=(blocks["layer"].astype(float) + 1) / len(blocks)))
-        entropy = within_effect(groups.compare(groups.cache.column("entropy")[:, None]).iloc[0])
-        summary.append(
-            (
-                name,
-                cache.manifest.model,
-                len(groups.known),
-                groups.known.mean(),
-                entropy.value,
-                entropy.low,
-                entropy.high,
-                sweep.locus,
-                sweep.peak,
-            )
-        )
-        peak = f", with its peak at depth {(sweep.peak + 1) / len(blocks):.2f} ({sweep.effect})"
-        words.append(
-            f"{name} has " + (f"a locus at {blocks_in_words(sweep.locus)}{peak}." if sweep.locus else "no locus.")
-        )
+        summary.append({"name": name, **_summary(groups, sweep)})
+        words.append(f"{name} has {_locus_in_words(sweep, blocks, len(caches))}.")
 
     (first, reference), *others = caches.items()
-    paired, flips, caveats = [], [], []
+    paired, flips = [], []
+    caveats = [f"Each locus allows for {RIVALS}. The differences in r are within categories, and do not."]
     for name, cache in others:
         if cache.manifest.identity()["prompt"] != reference.manifest.identity()["prompt"]:
             caveats.append(f"{name} and {first} have different prompts, so a difference may come from the prompt.")
@@ -88,25 +73,38 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
             paired += rows
             sentence += f"; for entropy, {Effect('the difference in r', *rows[0][-3:])}"
         words.append(sentence + ".")
-    columns = [
-        "name",
-        "model",
-        "questions",
-        "accuracy",
-        "entropy_r",
-        "entropy_r_low",
-        "entropy_r_high",
-        "locus",
-        "peak",
-    ]
     return Comparison(
         frame=pd.concat(sweeps, ignore_index=True),
         finding=" ".join(words),
         caveats=tuple(caveats),
-        summary=pd.DataFrame(summary, columns=columns),
+        summary=pd.DataFrame(summary),
         paired=pd.DataFrame(paired, columns=PAIRED),
         flips=pd.concat(flips, ignore_index=True),
     )
+
+
+def _summary(groups: Groups, sweep: VarianceSweep) -> dict[str, object]:
+    entropy, ends = groups.compare(groups.cache.column("entropy")[:, None]).iloc[0], ("", "_low", "_high")
+    return {
+        "model": groups.cache.manifest.model,
+        "questions": len(groups.known),
+        "accuracy": groups.known.mean(),
+        **{f"entropy_r{end}": entropy[f"r_within{end}"] for end in ends},
+        "locus": sweep.locus,
+        "peak": sweep.peak,
+        **{f"entropy_r_beyond{end}": entropy[f"r_beyond{end}"] for end in ends},
+        **{f"{row.rival.replace(' ', '_')}_auroc": row.auroc for row in groups.rivals.itertuples()},
+    }
+
+
+def _locus_in_words(sweep: VarianceSweep, blocks: pd.DataFrame, n_caches: int) -> str:
+    """Each cache is one more chance of a false locus, so they share the level."""
+    if not sweep.locus:
+        return "no locus"
+    if blocks["p_beyond_adjusted"][blocks["passes"]].min() > LEVEL / n_caches:
+        return f"no locus that survives correction for {n_caches} caches"
+    depth = (sweep.peak + 1) / len(blocks)
+    return f"a locus at {blocks_in_words(sweep.locus)}, with its peak at depth {depth:.2f} ({sweep.beyond})"
 
 
 def _labelled(cache: Cache) -> pd.DataFrame:
@@ -115,7 +113,7 @@ def _labelled(cache: Cache) -> pd.DataFrame:
 
 
 def _paired(name: str, reference: Cache, other: Cache, seed: int) -> list[tuple]:
-    """Each cache keeps its own labels. One bootstrap over questions serves both, which pairs them."""
+    """Each cache keeps its own labels. One bootstrap over units serves both, which pairs them."""
     counts = [cache.manifest.n_layers for cache in (reference, other)]
     depths = np.arange(1, counts[0] + 1) / counts[0]
     layers = [np.maximum(np.round(depths * count).astype(int) - 1, 0) for count in counts]
@@ -128,9 +126,14 @@ def _paired(name: str, reference: Cache, other: Cache, seed: int) -> list[tuple]
         before, after = (np.array([weighted_r(v, g.known, weights, g.strata) for v in values]) for g, values in sides)
         return after - before
 
-    values = differences(np.ones((1, len(reference))))[:, 0]
-    draws = np.hstack(list(map(differences, resamples(len(reference), seed=seed))))
-    places = [("entropy", None, None, None), *(("variance", *place) for place in zip(depths, *layers, strict=True))]
+    units = min(reference.units, other.units, key=np.max)  # one cache may name groups that the other does not
+    share = 1 / np.bincount(units)[units]
+    values = differences(share[None])[:, 0]
+    draws = np.hstack([differences(share * counts) for counts in resamples(len(units), units=units, seed=seed)])
+    places = [
+        ("entropy", np.nan, np.nan, np.nan),
+        *(("variance", *place) for place in zip(depths, *layers, strict=True)),
+    ]
     return [
         (name, *place, value, *percentile_interval(draw))
         for place, value, draw in zip(places, values, draws, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from metalocus.abstain.evaluation import Evaluation
+from metalocus.abstain.evaluation import Evaluation, shown_gain
 from metalocus.analysis.entropy import EntropyTest
 from metalocus.analysis.locality import HeadLocality
 from metalocus.analysis.variance import VarianceSweep
@@ -78,33 +78,32 @@ def _significant(effect: Effect) -> bool:
 
 
 def _entropy(result: EntropyTest) -> Judgement:
-    effect = result.effect
+    effect = result.beyond
     return NOT_DETECTED if not _significant(effect) else HOLDS if effect.value > 0 else REVERSED, effect, result.finding
 
 
 def _locality(result: HeadLocality) -> Judgement:
     """The claim is a null, so it holds only where a medium effect is ruled out."""
-    reach = result.types[["r_within_low", "r_within_high"]].abs().to_numpy().max()
-    if result.differs or math.isnan(reach):
-        return REVERSED, result.effect, result.finding
+    reach = result.types[["r_beyond_low", "r_beyond_high"]].abs().to_numpy().max()
+    if result.differs:
+        return REVERSED, result.beyond, result.finding
+    if math.isnan(reach):
+        return NOT_TESTABLE, None, result.finding
     if reach < MEDIUM:
-        return HOLDS, result.effect, result.finding
-    return NOT_TESTABLE, result.effect, f"There are too few questions to rule out |r| = {MEDIUM}. {result.finding}"
+        return HOLDS, result.beyond, result.finding
+    return NOT_TESTABLE, result.beyond, f"There are too few questions to rule out |r| = {MEDIUM}. {result.finding}"
 
 
 def _variance(result: VarianceSweep) -> Judgement:
-    verdict = NOT_DETECTED if not result.locus else HOLDS if result.effect.value < 0 else REVERSED
-    return verdict, result.effect, result.finding
+    verdict = NOT_DETECTED if not result.locus else HOLDS if result.beyond.value < 0 else REVERSED
+    return verdict, result.beyond, result.finding
 
 
 def _abstention(result: Evaluation) -> Judgement:
-    gain = result.effect("accuracy_gain")
     if result.coverage in (0, 1):
         return NOT_DETECTED, result.effect("auroc"), result.finding
-    verdict = HOLDS if gain.low > 0 else REVERSED if gain.high < 0 else NOT_DETECTED
-    within = result.effect("auroc_within")
-    if verdict == HOLDS and not within.low > 0.5:
-        return NOT_DETECTED, gain, f"{result.finding} Within categories it is no better than chance ({within})."
+    gain = result.effect("accuracy_gain")
+    verdict = {1: HOLDS, 0: NOT_DETECTED, -1: REVERSED}[shown_gain(gain, result.effect("auroc_beyond"))]
     return verdict, gain, result.finding
 
 

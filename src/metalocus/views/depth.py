@@ -46,18 +46,20 @@ def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str
             hovertext=residual["hook"],
         )
     line(figure, residual["x"], residual["r"], "pooled r (the paper's)", GREY, dash="dot", col=2)
+    line(figure, residual["x"], residual["r_within"], "r within categories", GREY, dash="dash", col=2)
     for (kind, rows), colour in zip(_families(sites), cycle((INK, PURPLE, AMBER, SKY))):
         text = [
-            f"{s.hook}<br>hf_index {'none' if pd.isna(s.hf_index) else s.hf_index}<br>adjusted p = {s.p_adjusted:.2g}"
+            f"{s.hook}<br>hf_index {'none' if pd.isna(s.hf_index) else s.hf_index}"
+            f"<br>adjusted p = {s.p_beyond_adjusted:.2g}"
             for s in rows.itertuples()
         ]
         marker = {"size": 7, "symbol": np.where(rows["passes"], "circle", "circle-open")}
-        band = rows["r_within_low"], rows["r_within_high"]
+        band = rows["r_beyond_low"], rows["r_beyond_high"]
         line(
             figure,
             rows["x"],
-            rows["r_within"],
-            f"checked r, {kind}",
+            rows["r_beyond"],
+            f"r beyond the rivals, {kind}",
             colour,
             band=band,
             col=2,
@@ -81,13 +83,13 @@ def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str
         rule(figure, level, col=2, dash="dash" if level else "solid")
     axes(figure, DEPTH_TITLE, "Variance across d_model (log scale)")
     axes(figure, DEPTH_TITLE, "Rank-biserial r (dashes: 0.3 and 0.5)", col=2)
-    reach = max(0.58, 1.05 * np.nanmax(sites[["r", "r_within_low", "r_within_high"]].abs().to_numpy()))
+    reach = max(0.58, 1.05 * np.nanmax(sites[["r", "r_within", "r_beyond_low", "r_beyond_high"]].abs().to_numpy()))
     figure.update_yaxes(type="log", dtick=1, exponentformat="power", col=1).update_yaxes(range=[-reach, reach], col=2)
     return _depth_ticks(figure, sites)
 
 
-def probe_figure(sites: pd.DataFrame, entropy_auroc: float) -> go.Figure:
-    """Probes before and after the answer, beside variance, entropy and shuffled labels."""
+def probe_figure(sites: pd.DataFrame, entropy_auroc: float, rivals: pd.DataFrame) -> go.Figure:
+    """Probes before and after the answer, beside the cheap rivals, variance, entropy and shuffled labels."""
     sites = _placed(sites)
     figure = panels(["Before the answer", "At the answer's last token"], shared_yaxes=True, horizontal_spacing=0.05)
     for col, position in enumerate(("prompt", "answer"), 1):
@@ -107,11 +109,15 @@ def probe_figure(sites: pd.DataFrame, entropy_auroc: float) -> go.Figure:
                 hovertext=rows["hook"],
             )
         rows = families[0][1]
+        line(figure, rows["x"], rows["auroc_beyond"], "probe, beyond the rivals", INK, dash="dashdot", col=col)
         line(figure, rows["x"], rows["shuffled_auroc"], "shuffled labels", GREY, dash="dot", col=col)
         if position == "prompt":
             line(figure, rows["x"], rows["variance_auroc"], "variance, in its better direction", GREEN, col=col)
         ends = [here["x"].min() - 0.5, here["x"].max() + 0.5]
         line(figure, ends, [entropy_auroc] * 2, "first-token entropy", SERIES[5], dash="dash", col=col)
+        for rival, colour in (("prompt length", SKY), ("answer length", PURPLE)):
+            auroc = rivals.set_index("rival")["auroc"][rival]
+            line(figure, ends, [auroc] * 2, rival, colour, dash="dot", col=col)
         rule(figure, 0.5, col)
         axes(figure, DEPTH_TITLE, "AUROC, out of fold and within categories" * (col == 1), col)
     return _depth_ticks(figure, sites)
@@ -119,14 +125,16 @@ def probe_figure(sites: pd.DataFrame, entropy_auroc: float) -> go.Figure:
 
 def comparison_figure(blocks: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
     """Each cache's variance effect on one axis of relative depth, and its entropy effect."""
-    figure = panels(["Variance effect (filled: in the locus)", "Entropy effect"], column_widths=[0.75, 0.25])
+    figure = panels(
+        ["Variance effect beyond the rivals (filled: in the locus)", "Entropy effect"], column_widths=[0.75, 0.25]
+    )
     for place, ((name, rows), colour) in enumerate(zip(blocks.groupby("name", sort=False), cycle(SERIES))):
         marker = {"size": 7, "symbol": np.where(rows["passes"], "circle", "circle-open")}
-        band = rows["r_within_low"], rows["r_within_high"]
+        band = rows["r_beyond_low"], rows["r_beyond_high"]
         line(
             figure,
             rows["depth"],
-            rows["r_within"],
+            rows["r_beyond"],
             literal(name),
             colour,
             band=band,
@@ -135,9 +143,17 @@ def comparison_figure(blocks: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
             hovertext=rows["hook"],
         )
         own = summary[summary["name"] == name]
-        bars = error_bars(own["entropy_r"], own["entropy_r_low"], own["entropy_r_high"])
+        bars = error_bars(own["entropy_r_beyond"], own["entropy_r_beyond_low"], own["entropy_r_beyond_high"])
         line(
-            figure, [place], own["entropy_r"], literal(name), colour, col=2, mode="markers", marker_size=9, error_y=bars
+            figure,
+            [place],
+            own["entropy_r_beyond"],
+            literal(name),
+            colour,
+            col=2,
+            mode="markers",
+            marker_size=9,
+            error_y=bars,
         )
     rule(figure, 0)
     axes(figure, "Relative depth, (block + 1) / blocks", "r (below 0: the first group is higher)")

@@ -55,7 +55,8 @@ def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
     text = [
         f"Head {h.layer}.{h.head} ({h.type})<br>locality {h.locality:.3f}; on the question's rows {h.own_locality:.3f}"
         f"<br>on the first token {h.sink:.3f}<br>{first} − {second}: {h.difference:+.4f}"
-        f"<br>r = {h.r_within:.2f} [{h.r_within_low:.2f}, {h.r_within_high:.2f}], adjusted p = {h.p_adjusted:.2g}"
+        f"<br>r = {h.r_beyond:.2f} [{h.r_beyond_low:.2f}, {h.r_beyond_high:.2f}]"
+        f", adjusted p = {h.p_beyond_adjusted:.2g}"
         for h in heads.itertuples()
     ]
     cells = {"x": heads["head"], "y": heads["layer"], "hovertext": text, "hoverinfo": "text"}
@@ -63,7 +64,7 @@ def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
     scale = {"colorscale": SEQUENTIAL, "zmin": 0, "zmax": 1, "colorbar": bar | {"x": 0.425, "title_text": "Locality"}}
     figure.add_heatmap(z=heads["locality"], **cells, **scale, row=1, col=1)
     scale = {"colorscale": DIVERGING, "zmid": 0, "colorbar": bar | {"title_text": "r at equal prompt length"}}
-    figure.add_heatmap(z=heads["r_within"], **cells, **scale, row=1, col=2)
+    figure.add_heatmap(z=heads["r_beyond"], **cells, **scale, row=1, col=2)
     marks = [
         ("local head (top quarter)", heads["type"] == "local", "circle", "white", 1),
         ("global head (bottom quarter)", heads["type"] == "global", "line-ew", INK, 1),
