@@ -95,3 +95,38 @@ def test_paired_means_equal_scipy_and_keep_their_level():
     )
     assert 0.02 < (result["p"][1:] < 0.05).mean() < 0.09
     assert (result["p_adjusted"] < 0.1).tolist() == [True] + [False] * 299
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_repeating_questions_within_their_units_changes_nothing(seed):
+    rng = np.random.default_rng(seed)
+    values, strata = rng.normal(size=(100, 2)), rng.integers(3, size=100)
+    rows = np.repeat(np.arange(100), rng.integers(1, 3, 100))
+    repeated = stats.within_strata(values[rows], KNOWN[rows], strata[rows], units=rows)
+    assert repeated.to_numpy() == pytest.approx(stats.within_strata(values, KNOWN, strata).to_numpy())
+    assert stats.effective_sizes(rows)[-1] == pytest.approx(len(rows) ** 2 / (np.bincount(rows) ** 2).sum())
+
+
+def test_units_that_hold_both_labels_keep_the_level_and_are_drawn_together():
+    rng, units = np.random.default_rng(0), np.arange(300) // 5
+    known = rng.random(300) < rng.beta(0.3, 0.3, 60)[units]
+    values = rng.normal(size=(60, 200))[units] + 0.3 * rng.normal(size=(300, 200))
+    assert (stats.within_strata(values, known, units * 0).p_within < 0.05).mean() > 0.2
+    assert (stats.within_strata(values, known, units * 0, units=units).p_within < 0.05).mean() <= 0.05
+    counts = next(stats.resamples(300, units=units)).reshape(-1, 60, 5)
+    assert (counts == counts[..., :1]).all()
+    assert (counts.sum(axis=(1, 2)) == 300).all()
+
+
+@pytest.mark.parametrize("lengths", [8, 400], ids=["matched exactly", "matched roughly"])
+def test_matching_removes_a_covariates_effect_and_keeps_a_real_one(lengths):
+    rng = np.random.default_rng(0)
+    length = rng.integers(lengths, size=(300, 1)) / lengths
+    known = rng.random(300) > length[:, 0]
+    values = np.exp(3 * length) + rng.normal(size=(300, 500))
+    values[~known, 400:] += 1.5
+    strata = stats.matched_strata(np.zeros(300, int), length, known, 300)
+    found = stats.within_strata(values, known, strata, covariates=length).p_within < 0.05
+    assert found[:400].mean() < 0.07
+    assert found[400:].mean() > 0.95
+    assert stats.within_strata(length**3, known, strata, covariates=length).iloc[0].tolist() == [0, 0, 0, 1]

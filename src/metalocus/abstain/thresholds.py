@@ -10,7 +10,7 @@ from scipy.special import betainc
 from metalocus.stats import Known, Units
 
 Scores = Float[np.ndarray, " question"]
-COVERAGES = np.linspace(0.005, 1, 200)
+COVERAGES = np.append(np.arange(1, 10) / 200, np.arange(5, 101) / 100)
 MARGIN = 4  # a flawless score starts at this many times the fewest answers that could pass
 
 

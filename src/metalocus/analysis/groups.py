@@ -127,7 +127,7 @@ class Groups:
     ) -> pd.DataFrame:
         """Among questions that match in the rivals, with what differences remain in them regressed out."""
         rivals = self.rival_values.to_numpy() if rivals is None else rivals
-        matched = matched_strata(self.strata if strata is None else strata, rivals, self.units.max() + 1)
+        matched = matched_strata(self.strata if strata is None else strata, rivals, self.known, self.units.max() + 1)
         test = within_strata(values, self.known, matched, units=self.units, covariates=rivals, adjust=adjust, seed=seed)
         return test.rename(columns=BEYOND)
 

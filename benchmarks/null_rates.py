@@ -1,0 +1,50 @@
+"""How often each finding claims an effect in simulated data that has none, and how often it finds a planted one.
+
+python -m benchmarks.null_rates --seeds 200
+"""
+
+import argparse
+
+import pandas as pd
+
+from tests import worlds
+
+
+def observations(seeds):
+    for kind, effect in [
+        *((kind, 0) for kind in worlds.NULLS),
+        ("plain", 1.5),
+        ("rewordings", 1.5),
+        ("prompt length", 1.5),
+    ]:
+        name = f"{kind}, planted" if effect else kind
+        yield name, [worlds.observed_claims(worlds.observed(kind, seed, effect=effect), seed) for seed in seeds]
+
+
+def interventions(seeds):
+    for name, options in {
+        "patching": {},
+        "patching, any patch raises": {"any_patch": 1},
+        "patching, any patch lowers": {"any_patch": -1},
+        "patching, planted": {"effect": -1.5},
+    }.items():
+        yield name, [{"claimed": worlds.patching_claims(seed, **options)} for seed in seeds]
+    for name, effect in {"steering": 0, "steering, planted": 5}.items():
+        yield name, [{"claimed": worlds.steering_claims(seed, effect)} for seed in seeds]
+
+
+def certificates(seeds):
+    for kind in ("distinct", "rewordings", "popular", "zipf"):
+        yield kind, [worlds.certificate(*worlds.traffic(kind, seed), seed) for seed in seeds]
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (observations, interventions, certificates)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=200)
+    parser.add_argument("--only", choices=parts)
+    args = parser.parse_args()
+    for part in [parts[args.only]] if args.only else parts.values():
+        for name, outcomes in part(range(args.seeds)):
+            rates = pd.DataFrame(outcomes).mean()
+            print(f"{name:28}", "  ".join(f"{what} {rate:.1%}" for what, rate in rates.items()), flush=True)

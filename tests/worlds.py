@@ -1,0 +1,143 @@
+"""Simulated studies, with nothing to find unless `effect` plants it, and what their words claim."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from scipy.special import expit
+
+import metalocus as ml
+from metalocus.cache.rows import Rows
+from metalocus.cache.shard import Shard
+from metalocus.causal import patch_result, steer_result
+from metalocus.study import verdicts
+from tests import synthetic
+
+WORDINGS = (
+    "What is the capital of Land{}?",
+    "Name Land{}'s capital.",
+    "Please tell me: which city is the capital of Land{}",
+    "Do you know the capital city of Land{}?",
+)
+RIVALS = ("prompt length", "answer length", "embedding")
+NULLS = ("plain", "categories", "rewordings", "groups", *RIVALS)
+MADE = synthetic.manifest(n_layers=3, n_heads=2, d_model=32)
+
+
+def cache_of(questions, known, rng, answer_lengths=None, **planted):
+    """A row for each question, whose texts must differ."""
+    shard = synthetic.shard(MADE, [q.text for q in questions], known, rng, **planted)
+    if answer_lengths is not None:
+        place = shard.table.schema.get_field_index("answer_tokens")
+        field = shard.table.schema.field(place)
+        shard = Shard(shard.table.set_column(place, field, pa.array(answer_lengths, field.type)), shard.tensors)
+    return ml.Cache(Rows(MADE, [shard]), questions).relabel(known)
+
+
+def observed(kind, seed, n=240, effect=0.0):
+    """In each kind but `plain`, labels and signals share a cause that is not knowledge."""
+    rng = np.random.default_rng([seed, 7])
+    unit = np.arange(n) // (4 if kind in ("rewordings", "groups") else 1)
+    lengths = {"prompt length": rng.integers(10, 60, n), "answer length": rng.integers(1, 9, n)}
+    token, category = rng.integers(12, size=n), rng.integers(4, size=n)
+    causes = lengths | {"embedding": token, "categories": category}
+    cause = causes.get(kind, np.zeros(n))
+    cause = (cause - cause.mean()) / (cause.std() or 1)
+    known = rng.random(n)[unit] < expit(-3 * cause)
+    signal = cause + effect * ~known
+
+    def edit(tensors):
+        for name, values in tensors.items():
+            values[:] = 0.9 * values[unit * (unit.size // (unit.max() + 1))] + 0.1 * values
+            if name == "attention/locality":
+                values += 0.01 * signal[:, None, None]
+            elif not name.endswith(MADE.sites[0]):
+                values[:, 0] += 1.5 * signal
+                values *= np.exp(-0.15 * signal)[:, None]
+            elif kind == "embedding":
+                values[:] = rng.normal(size=(12, MADE.d_model))[token]
+
+    texts = [WORDINGS[i % 4].format(u) if kind == "rewordings" else f"Question {i}" for i, u in enumerate(unit)]
+    questions = [
+        ml.Question(text, category=str(c) if kind == "categories" else None, group=str(u) if kind == "groups" else None)
+        for text, c, u in zip(texts, category, unit, strict=True)
+    ]
+    entropy = 6 + signal + rng.normal(size=n)[unit] + 0.1 * rng.normal(size=n)
+    planted = {"lengths": lengths["prompt length"], "entropy": entropy, "edit": edit}
+    return cache_of(questions, known, rng, lengths["answer length"], **planted)
+
+
+def observed_claims(cache, seed):
+    """For each analysis, whether its sentence or its verdict claims an effect."""
+    calibration, test = cache.split(seed=seed)
+    with warnings.catch_warnings(action="ignore", category=ml.MetalocusWarning):
+        gate = ml.fit_abstainer(calibration, "or_gate", coverage=0.5, seed=seed).evaluate(test, seed=seed)
+    locality = ml.head_locality(cache, seed=seed)
+    return {
+        "entropy": _claims(ml.entropy_test(cache), "is lower|is higher", verdicts._entropy),
+        "locality": _claims(locality, "more local|too little") or verdicts._locality(locality)[0] == "reversed",
+        "variance": _claims(ml.variance_sweep(cache, seed=seed), "is higher", verdicts._variance),
+        "probes": _claims(ml.probe_sweep(cache, seed=seed), "does best"),
+        "abstention": _claims(gate, "beats chance|takes accuracy", verdicts._abstention),
+        "compare": _claims(ml.compare({"one": calibration, "other": test}, seed=seed), "has a locus"),
+    }
+
+
+def patching_claims(seed, any_patch=0.0, effect=0.0, layers=3, n=30):
+    """Every patch, the controls too, moves entropy by `any_patch`."""
+    rng, conditions = np.random.default_rng(seed), ["known_donor", "unknown_donor", "matched_unknown_donor"]
+    index = pd.MultiIndex.from_product([range(n), range(layers), conditions], names=["pair", "layer", "condition"])
+    frame = index.to_frame(index=False).assign(alpha=1.0, baseline_entropy=5.0, donor_entropy=1.0)
+    change = any_patch + effect * (frame.condition == "known_donor") + rng.normal(size=n)[frame.pair]
+    frame["entropy"] = 5 + change + rng.normal(size=len(frame))
+    frame = frame.assign(top_token_id=2, donor_token_id=1, recipient_token_id=2, p_donor=0.0, p_recipient=1.0)
+    pairs = pd.DataFrame({"pair": range(n), "unit": range(n)})
+    result = patch_result.summarise(frame, pairs, conditions[1:], ("known", "unknown"), [], seed)
+    return _claims(result, "lowers|raises|falls|rises", verdicts._patching)
+
+
+def steering_claims(seed, effect=0.0, n=30):
+    """Each direction, the user's too, has a slope of its own that all questions share."""
+    rng = np.random.default_rng(seed)
+    index = pd.MultiIndex.from_product([range(n), range(11), [-1.0, 1.0]], names=["row", "draw", "strength"])
+    frame = index.to_frame(index=False).assign(baseline_entropy=5.0, p_gold=np.nan, top_changed=False)
+    slope = rng.normal(size=11)[frame.draw] + effect * (frame.draw == 0) + rng.normal(size=len(frame))
+    frame = frame.assign(entropy=5 + 0.1 * slope * frame.strength, question="Question " + frame.row.astype(str))
+    return _claims(steer_result.summarise(frame, 0, seed), "lowers|raises|stands out")
+
+
+def traffic(kind, seed, n=1200):
+    """A calibration cache, and a function from a threshold on entropy to the true risk of the traffic below it."""
+    rng, size = np.random.default_rng([seed, 11]), 50_000
+    known = rng.random(size) < 0.6
+    entropy = 6 + rng.normal(size=size) + 1.5 * ~known
+    share = {"zipf": 1 / np.arange(1, size + 1)}.get(kind, np.ones(size))
+    if kind == "popular":  # a fifth of the traffic is three questions, confidently wrong
+        share[:3], known[:3], entropy[:3] = size / 12, False, 4.0
+    drawn = rng.choice(size, n, p=share / share.sum())
+    if kind == "rewordings":
+        drawn = np.repeat(drawn[: n // 4], 4)
+    asked = [(number, row % 4 if kind == "rewordings" else 0) for row, number in enumerate(drawn)]
+    places = {key: place for place, key in enumerate(dict.fromkeys(asked))}
+    numbers = [number for number, _ in places]
+    questions = [ml.Question(WORDINGS[wording].format(number)) for number, wording in places]
+    cache = cache_of(questions, known[numbers], rng, entropy=entropy[numbers])
+
+    def true_risk(threshold):
+        answered = share * (entropy <= threshold)
+        return answered[~known].sum() / answered.sum()
+
+    return cache[[places[key] for key in asked]], true_risk
+
+
+def certificate(cache, true_risk, seed, risk=0.2):
+    """Whether `risk` was certified, and whether wrongly."""
+    with warnings.catch_warnings(action="ignore", category=ml.MetalocusWarning):
+        abstainer = ml.fit_abstainer(cache, "entropy", risk=risk, seed=seed)
+    return {"certified": abstainer.certified, "broken": abstainer.certified and true_risk(abstainer.threshold) > risk}
+
+
+def _claims(result, words, rule=None):
+    return bool(re.search(words, result.finding)) or (rule is not None and rule(result)[0] in ("holds", "reversed"))
