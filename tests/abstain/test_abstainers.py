@@ -34,7 +34,7 @@ def halves():
 def test_table_3_is_recovered():
     calibration = synthetic.cache(np.arange(20) < 10, entropy=np.r_[np.ones(10), np.full(10, 3)], start=200)
     entropy = np.r_[np.full(9, 3), np.ones(119), np.full(20, 3), np.ones(52)]
-    result = ml.fit_abstainer(calibration, "entropy").evaluate(synthetic.cache(np.arange(300) < 128, entropy=entropy))
+    result = ml.fit_abstainer(calibration, "entropy").evaluate(synthetic.cache(np.arange(200) < 128, entropy=entropy))
     table = result.frame.set_index("metric").value.round(3)
     rows = ["baseline_accuracy", "accuracy", "accuracy_gain", "abstention_rate", "precision", "recall"]
     assert table[rows].tolist() == [0.64, 0.696, 0.056, 0.145, 0.69, 0.278]
@@ -98,7 +98,7 @@ def true_risk(threshold, accuracy, gap):
 @pytest.mark.parametrize(("accuracy", "gap", "certifiable"), [(0.35, 1.47, True), (0.6, 1.0, True), (0.79, 0, False)])
 def test_risk_is_violated_in_at_most_one_calibration_in_ten(accuracy, gap, certifiable):
     rng, found = np.random.default_rng(0), []
-    for _ in range(300):
+    for _ in range(500):
         known = rng.random(3000) < accuracy
         scores = rng.normal(size=3000) + gap * ~known
         plan, test = (thresholds.Sample.of(scores[half], known[half]) for half in (slice(1500), slice(1500, None)))

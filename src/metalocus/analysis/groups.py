@@ -102,12 +102,15 @@ class Groups:
         adjust: bool = False,
         seed: int = 0,
     ) -> pd.DataFrame:
-        """A row for each column: the paper's pooled `r`, `r_within` strata, and `r_beyond` the rivals too."""
+        """A row for each column: the paper's pooled `r`, `r_within` categories, and `r_beyond` the rivals too.
+
+        `strata` replace the categories in `r_within` alone.
+        """
         within = self.within(values, strata=strata, adjust=adjust, seed=seed)
         if (self.rival_values.nunique() == 1).all():
             beyond = within.rename(columns=BEYOND)
         else:
-            beyond = self.beyond(values, strata=strata, adjust=adjust, seed=seed)
+            beyond = self.beyond(values, adjust=adjust, seed=seed)
         return rank_biserial(values, self.known, alternative=alternative).join([within, beyond])
 
     def within(

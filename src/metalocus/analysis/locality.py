@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import Groups, checked_r, effect_of, strongest
+from metalocus.analysis.groups import SEPARATED, Groups, checked_r, effect_of, strongest
 from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import checked_fraction
@@ -26,7 +26,7 @@ class HeadLocality(Result):
     effect: Effect
     """The strongest single head's, with its family-wise p."""
     beyond: Effect
-    """What is left of it once answer length and the embedding are allowed for too. The finding is worded from this."""
+    """That head's once all of the cheap rivals are allowed for. The finding is worded from this."""
     rivals: pd.DataFrame
     """How well prompt length, answer length and the embedding tell the groups apart, each alone."""
     differs: bool
@@ -83,7 +83,10 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
     for family in (frame, types):  # either can reverse the claim, so each gets half of the level
         for p in ("p_adjusted", "p_beyond_adjusted"):
             family[p] = (2 * family[p]).clip(upper=1)
-        family["differs"] = (family["p_beyond_adjusted"] <= LEVEL) & (family["r_beyond"].abs() >= min_effect)
+        # Equal lengths leave no room to match the other rivals, so that is a second test, and both must pass.
+        both = (family["p_adjusted"] <= LEVEL) & (family["p_beyond_adjusted"] <= LEVEL)
+        family["significant"] = both & (family["r_within"] * family["r_beyond"] > 0)
+        family["differs"] = family["significant"] & (family["r_beyond"].abs() >= min_effect)
 
     top = strongest(frame[frame["differs"]] if frame["differs"].any() else frame)
     beyond = _beyond(top)
@@ -114,16 +117,18 @@ def _beyond(row: pd.Series) -> Effect:
 
 
 def _finding(groups: Groups, frame: pd.DataFrame, types: pd.DataFrame, top: pd.Series, effect: Effect) -> str:
-    if np.isnan(effect.value):
+    if np.isnan(top["r_within"]):
         return (
             "No prompt length holds both groups within a category, so locality cannot be told from length. "
             "Add questions of matching lengths."
         )
+    if np.isnan(effect.value):
+        return SEPARATED
 
     def verb(row: pd.Series) -> str:
         if row["differs"]:
             return f"are more local for {groups.higher(row['r_beyond'])} questions"
-        return "differ too little to count" if row["p_beyond_adjusted"] <= LEVEL else "show no detectable difference"
+        return "differ too little to count" if row["significant"] else "show no detectable difference"
 
     by_type = " and ".join(f"{row['type']} heads {verb(row)} ({_beyond(row)})" for _, row in types[2:].iterrows())
     count, head = int(frame["differs"].sum()), f"{top['layer']}.{top['head']}"

@@ -18,8 +18,8 @@ def matched_strata(strata: Strata, covariates: Values, known: Known, n_units: in
 
     Covariates that tell the labels apart come first. The values to be tested have no say, so their test stays fair.
     """
-    quantiles = [stats.rankdata(column, "min") / (len(column) + 1) for column in settled(covariates)]
-    telling = [quantile for quantile in quantiles if _tells_labels_apart(quantile, known, strata)]
+    quantiles = [(stats.rankdata(column, "min") - 1) / len(column) for column in settled(covariates)]
+    telling = [quantile for quantile in quantiles if _tells_labels_apart(quantile, known, strata, n_units)]
     most = max(n_units / MEAN_SIZE, len(np.unique(strata)))
     return _divided(_divided(strata, telling, most), quantiles, most)
 
@@ -35,7 +35,7 @@ def _divided(strata: Strata, quantiles: list[Quantiles], most: float) -> Strata:
     return strata
 
 
-def _tells_labels_apart(quantile: Quantiles, known: Known, strata: Strata) -> bool:
+def _tells_labels_apart(quantile: Quantiles, known: Known, strata: Strata, n_units: int) -> bool:
     """By a chi-squared test over a few bins or over many, as the relation need not be monotone."""
     left = known - pd.Series(known).groupby(strata).transform("mean").to_numpy()
     if not left.any():
@@ -43,6 +43,6 @@ def _tells_labels_apart(quantile: Quantiles, known: Known, strata: Strata) -> bo
     for bins in (2, 8, 32):
         cells = np.unique((quantile * bins).astype(int), return_inverse=True)[1]
         statistic = (np.bincount(cells, left) ** 2 / np.bincount(cells)).sum() / left.var()
-        if cells.any() and stats.chi2.sf(statistic, cells.max()) < TELLING:
+        if cells.any() and stats.chi2.sf(statistic * n_units / len(known), cells.max()) < TELLING:
             return True
     return False

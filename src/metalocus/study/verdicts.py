@@ -84,7 +84,7 @@ def _entropy(result: EntropyTest) -> Judgement:
 
 def _locality(result: HeadLocality) -> Judgement:
     """The claim is a null, so it holds only where a medium effect is ruled out."""
-    reach = result.types[["r_beyond_low", "r_beyond_high"]].abs().to_numpy().max()
+    reach = result.types[["r_within_low", "r_within_high", "r_beyond_low", "r_beyond_high"]].abs().to_numpy().max()
     if result.differs:
         return REVERSED, result.beyond, result.finding
     if math.isnan(reach):

@@ -63,7 +63,7 @@ def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
     bar = {"thickness": 12, "title_side": "right"}
     scale = {"colorscale": SEQUENTIAL, "zmin": 0, "zmax": 1, "colorbar": bar | {"x": 0.425, "title_text": "Locality"}}
     figure.add_heatmap(z=heads["locality"], **cells, **scale, row=1, col=1)
-    scale = {"colorscale": DIVERGING, "zmid": 0, "colorbar": bar | {"title_text": "r at equal prompt length"}}
+    scale = {"colorscale": DIVERGING, "zmid": 0, "colorbar": bar | {"title_text": "r beyond the rivals"}}
     figure.add_heatmap(z=heads["r_beyond"], **cells, **scale, row=1, col=2)
     marks = [
         ("local head (top quarter)", heads["type"] == "local", "circle", "white", 1),
