@@ -21,12 +21,12 @@ from metalocus.analysis.groups import checked_cache
 from metalocus.cache.cache import Cache
 from metalocus.cache.frame import text_column
 from metalocus.cache.labels import count_changed
-from metalocus.cache.manifest import Manifest
+from metalocus.cache.manifest import Manifest, in_words
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
 from metalocus.cache.store import key_of
 from metalocus.cache.upgrade import upgrade_abstainer
-from metalocus.capturing.manifest import manifest_of
+from metalocus.capturing.manifest import changes_since, manifest_of
 from metalocus.capturing.observe import Observer
 from metalocus.console import printable
 from metalocus.engine.session import Session
@@ -62,7 +62,7 @@ class Abstainer:
 
     def score(self, cache: Cache) -> Scores:
         """Higher means more likely wrong."""
-        self._check(checked_cache(cache).manifest)
+        self._refuse(self.manifest.differences(checked_cache(cache).manifest))
         return self._scorer(cache) if len(cache) else np.empty(0)
 
     def abstains(self, cache: Cache) -> Bool[np.ndarray, " question"]:
@@ -98,7 +98,7 @@ class Abstainer:
         texts = [question.text for question in as_questions(questions)]
         session, limit = Session(model, self.prompt, token_budget), self.manifest.max_new_tokens
         live = manifest_of(session, self._scorer.sites, limit, quick=True)
-        self._check(live)
+        self._refuse(changes_since(self.manifest, live, session))
         prompts = dict(zip(texts, session.text.encode(texts, room=limit), strict=True))
         asked = {key_of(text): Question(text) for text in prompts}
         scores: dict[str, float] = {}
@@ -176,16 +176,17 @@ class Abstainer:
     def __repr__(self) -> str:
         return f"<Abstainer: {self}>"
 
-    def _check(self, other: Manifest) -> None:
+    def _refuse(self, differences: dict[str, str]) -> None:
         decoding = [] if "answer" in self._scorer.positions else ["max_new_tokens", "stop tokens"]
-        if difference := self.manifest.difference(other, ignore=["hooks", *decoding]):
+        if difference := in_words(differences, ignore=["hooks", *decoding]):
             raise InputError(f"This abstainer was fitted with other settings: {difference}. Fit one for these.")
 
     def _warn_if_graded_otherwise(self, cache: Cache) -> None:
-        rules = self.manifest.grading_rules
-        if rules == cache.manifest.grading_rules:
+        ours, theirs = self.manifest.grading_rules, cache.manifest.grading_rules
+        if ours == theirs:
             return
-        if changed := count_changed(cache.questions, cache.column("answer").tolist(), cache.frame["known"], rules):
+        changes_under = partial(count_changed, cache.questions, cache.column("answer").tolist(), cache.frame["known"])
+        if not changes_under(theirs) and (changed := changes_under(ours)):  # a user's own labels follow neither
             warn(
                 f"This abstainer was fitted under other grading rules, which would change {changed:,} of these labels. "
                 "Its threshold and any certificate are about those. Regrade the older cache with relabel('alias')."

@@ -22,7 +22,7 @@ from metalocus.cache.manifest import Behaviour
 PROBE_TEXT = "In 1869 the canal opened. Question: Which river flows through the capital of Hungary? Answer: It is the"
 PROBE_BUCKETS = 61
 
-_LIBRARIES = ("torch", "transformers", "transformer_lens", "peft")
+_LIBRARIES = ("torch", "transformers", "transformer_lens", "accelerate", "peft")
 _SWITCHES = (bool, int, float, str, type(None))
 # Settings that do not touch a forward pass, or that the weights and the manifest cover.
 _IRRELEVANT = re.compile(
@@ -136,11 +136,13 @@ def _switches(backend: Backend) -> list[object]:
 def _runs_users_code(backend: Backend) -> bool:
     """Such code may read anything, so only running it shows what it does now."""
     hooked_everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return bool(backend.foreign_hooks or hooked_everywhere) or any(
-        ("forward" in vars(module) and "_hf_hook" not in vars(module))  # accelerate's only moves tensors
-        or str(getattr(type(module).forward, "__module__", "")).partition(".")[0] not in _LIBRARIES
-        for module in backend.modules
-    )
+    return bool(backend.foreign_hooks or hooked_everywhere) or not all(map(_has_librarys_forward, backend.modules))
+
+
+def _has_librarys_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward", type(module).forward)
+    home = getattr(getattr(forward, "func", forward), "__globals__", {})  # functools.wraps would forge __module__
+    return home.get("__name__", "").partition(".")[0] in _LIBRARIES
 
 
 def _probe(backend: Backend, users_code: bool) -> list[list[float]] | None:

@@ -129,7 +129,11 @@ class Cache:
 
     def split(self, size: float | int = 0.5, *, seed: int = 0) -> tuple["Cache", "Cache"]:
         """Two random parts; `size` is the first one's fraction or count. A unit's questions stay together."""
-        count = int(size) if isinstance(size, Integral) else round(checked_fraction(size, "size") * len(self))
+        count = (
+            min(int(size), len(self))
+            if isinstance(size, Integral)
+            else round(checked_fraction(size, "size") * len(self))
+        )
         groups = self.units
         sizes = np.bincount(groups)
         first, room = np.zeros(len(sizes), dtype=bool), count
@@ -171,8 +175,9 @@ class Cache:
                     f"the graders are {', '.join(graders)}."
                 )
             view._exact = pd.array(list(map(graders["exact"], self._questions, self.column("answer"))), "boolean")
-            view.manifest, labels = replace(self.manifest, grading_rules=GRADING_RULES), graders[labels]
+            labels = graders[labels]
         if callable(labels):
+            view.manifest = replace(self.manifest, grading_rules=GRADING_RULES)  # no old rules gave these labels
             labels = list(map(checked_grader(labels), self._questions, self.column("answer")))
         self._check_order(labels)
         is_column = isinstance(labels, list | tuple | range) or getattr(labels, "ndim", None) == 1

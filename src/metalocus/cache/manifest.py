@@ -1,7 +1,7 @@
 """How a cache was made, and in what two caches' settings differ."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from metalocus.questions.prompt import Prompt
 FORMAT = 2
 RENDERING_RULES = 1  # no release has yet changed how a given prompt becomes tokens
 # How far, relative to their size, one model's outputs may lie apart on two machines or in two batches.
-TOLERANCE = {"bfloat16": 0.15, "float16": 0.03}
+TOLERANCE = {"bfloat16": 0.1, "float16": 0.02}
 STRICT = 1e-3
 
 WEIGHTS, CONFIGURATION, BEHAVIOUR = "model weights", "model configuration", "model behaviour"
@@ -52,6 +52,14 @@ class Behaviour:
 
 
 @dataclass(frozen=True)
+class Witness:
+    """A stored question and its likeliest first tokens, which stand in for the probe that format 1 lacks."""
+
+    text: str
+    top_logprob: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Manifest:
     """How a cache was made."""
 
@@ -77,11 +85,13 @@ class Manifest:
     rendering_rules: int = RENDERING_RULES
     format1_shards: Sequence[str] | None = ()
     """The shards with no copy of the manifest that belong here. `None` until the model has vouched for them."""
+    witness: Witness | None = field(default=None, compare=False, repr=False)
+    """Chosen when a format 1 cache is opened. It is never stored, as an abstainer's file holds no question."""
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Manifest":
         data = upgrade_manifest(data)
-        stored = _build(cls, data)
+        stored = _build(cls, {**data, "witness": None})
         if stored.grading_rules not in GRADERS or stored.rendering_rules != RENDERING_RULES:
             raise ValueError("unknown rules")
         if not all(isinstance(n, int) for n in (stored.n_layers, stored.d_model, stored.max_new_tokens)):
@@ -95,7 +105,7 @@ class Manifest:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT} | asdict(self)
+        return {"format": FORMAT} | {name: value for name, value in asdict(self).items() if name != "witness"}
 
     @property
     def resolved_prompt(self) -> Prompt:
@@ -127,11 +137,9 @@ class Manifest:
             found |= self.behaviour.differences(other.behaviour, self.dtype)
         return found
 
-    def difference(self, other: "Manifest", *, ignore: Sequence[str] = ()) -> str | None:
-        """The same in words."""
-        return (
-            "; ".join(f"{name} ({how})" for name, how in self.differences(other).items() if name not in ignore) or None
-        )
+
+def in_words(differences: Mapping[str, str], *, ignore: Sequence[str] = ()) -> str:
+    return "; ".join(f"{name} ({how})" for name, how in differences.items() if name not in ignore)
 
 
 def relative_distance(then: np.ndarray, now: np.ndarray) -> float:
@@ -142,4 +150,4 @@ def relative_distance(then: np.ndarray, now: np.ndarray) -> float:
 
 def _build(kind: type, data: Mapping[str, Any]) -> Any:
     """A dataclass from its fields' values. Keys of a later release are ignored."""
-    return kind(**{field.name: data[field.name] for field in fields(kind)})
+    return kind(**{each.name: data[each.name] for each in fields(kind)})

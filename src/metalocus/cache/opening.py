@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from metalocus.cache.labels import GRADING_RULES, Labels, count_changed, grade, warn_if_outdated
+from metalocus.cache.manifest import Witness
 from metalocus.cache.provenance import contradicting
 from metalocus.cache.rows import Rows
 from metalocus.cache.store import Store, key_of
@@ -15,6 +16,11 @@ def read_folder(store: Store) -> tuple[Rows, list[Question], Labels]:
     rows, _, present, labels = _read(store)
     if rows.manifest.grading_rules != GRADING_RULES:
         warn_if_outdated(store.path, present, rows.answers(present), labels)
+    if rows.manifest.behaviour is None:
+        index = rows.locate(present)
+        longest = int(rows.column("prompt_tokens", index).argmax())
+        witness = Witness(present[longest].text, tuple(rows.column("top_logprob", index[[longest]])[0].tolist()))
+        rows.manifest = replace(rows.manifest, witness=witness)
     return rows, present, labels
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import pyarrow.compute as pc
 
-from metalocus.cache.manifest import Manifest
+from metalocus.cache.manifest import Manifest, in_words
 from metalocus.cache.shard import DiskShard
 
 
@@ -21,7 +21,7 @@ def foreign_shards(manifest: Manifest, shards: Sequence[DiskShard]) -> dict[Disk
     @cache
     def judge(copy: bytes) -> str | None:
         theirs = next(shard.manifest for shard in shards if shard.manifest_copy == copy)
-        return None if agree(manifest, theirs) else manifest.difference(theirs) or "another format"
+        return None if agree(manifest, theirs) else in_words(manifest.differences(theirs)) or "another format"
 
     def reason(shard: DiskShard) -> str | None:
         if shard.manifest_copy is not None:

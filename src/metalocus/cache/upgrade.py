@@ -38,5 +38,5 @@ def upgrade_stage(about: Json) -> Json:
 def upgrade_results(results: Json) -> Json:
     """Format 1 did not hash the run's other files."""
     if results["format"] == 1:
-        results = {**results, "format": 2, "files": None}
+        results = {**results, "format": 2, "files": None, "run": {**results["run"], "grading_rules": 1}}
     return results

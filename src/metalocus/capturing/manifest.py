@@ -2,9 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+import torch
+
 from metalocus.backends.identity import identify, library_versions
-from metalocus.cache.manifest import Manifest
+from metalocus.cache.manifest import BEHAVIOUR, STRICT, TOLERANCE, Manifest, relative_distance
 from metalocus.engine.session import Session
+
+_confirmed: set[str] = set()  # each a witness with a model that repeated it
 
 
 def manifest_of(session: Session, sites: Sequence[str], max_new_tokens: int, *, quick: bool = False) -> Manifest:
@@ -29,3 +34,19 @@ def manifest_of(session: Session, sites: Sequence[str], max_new_tokens: int, *, 
         versions=dict(library_versions()),
         behaviour=identity.behaviour,
     )
+
+
+def changes_since(stored: Manifest, live: Manifest, session: Session) -> dict[str, str]:
+    """The settings in which the session departs from `stored`. A format 1 cache has a question asked again."""
+    changed, witness = stored.differences(live), stored.witness
+    if witness is None or changed.keys() - {"max_new_tokens", "stop tokens", "hooks"}:
+        return changed
+    if (case := repr((witness, live.rendering, live.behaviour))) not in _confirmed:
+        backend, (tokens,) = session.backend, session.text.encode([witness.text])
+        with backend.evaluating():
+            logits = backend.model(torch.from_numpy(tokens).long()[None].to(backend.device))[0, -1]
+        top = logits.float().log_softmax(-1).topk(len(witness.top_logprob)).values.cpu().numpy()
+        if not relative_distance(np.array(witness.top_logprob), top) <= TOLERANCE.get(stored.dtype, STRICT):
+            return changed | {BEHAVIOUR: "asked a stored question again, it gives other numbers"}
+        _confirmed.add(case)
+    return changed

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from metalocus.cache.manifest import STRICT, TOLERANCE, Manifest, relative_distance
+from metalocus.cache.manifest import STRICT, TOLERANCE, Manifest, in_words, relative_distance
 from metalocus.cache.provenance import foreign_shards
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import DiskShard, Shard
@@ -24,7 +24,7 @@ def take_over(store: Store, live: Manifest, questions: Sequence[Question], ask: 
         questions: All whose text is known, so that they can be asked again.
     """
     stored = store.find_manifest()
-    if stored is not None and (difference := stored.difference(live)):
+    if stored is not None and (difference := in_words(stored.differences(live))):
         raise _refusal(store, difference)
     # Only format 1 leaves no copy of a lost manifest.
     manifest = stored or replace(live, behaviour=None, grading_rules=1, rendering_rules=1, format1_shards=None)
@@ -73,13 +73,17 @@ def _repeats(manifest: Manifest, shard: DiskShard, texts: dict[str, str], ask: A
     lengths = dict(zip(shard.keys, shard.table["prompt_tokens"].to_pylist(), strict=True))
     question = Question(texts[max((key for key in lengths if key in texts), key=lengths.__getitem__)])
 
-    def read(shards: Sequence[Shard | DiskShard]) -> list[np.ndarray]:
+    site, again = f"prompt/{FINAL_NORM}", ask(question.text)
+    if again[0].tensor(site).dtype != shard.tensor(site).dtype:
+        return False
+
+    def read(shards: Sequence[Shard | DiskShard]) -> tuple[int, np.ndarray, np.ndarray]:
         rows = Rows(manifest, shards)
         index = rows.locate([question])
-        state = rows.tensor(f"prompt/{FINAL_NORM}", index).numpy()
-        return [state, np.stack(rows.column("top_logprob", index).tolist()), rows.column("prompt_tokens", index)]
+        length, top = (rows.column(name, index)[0] for name in ("prompt_tokens", "top_logprob"))
+        return length, rows.tensor(site, index)[0].numpy(), top
 
-    (*then, length_then), (*now, length_now) = read([shard]), read(ask(question.text))
+    (length_then, *then), (length_now, *now) = read([shard]), read(again)
     if length_then != length_now or then[0].shape != now[0].shape:
         return False
     return max(map(relative_distance, then, now)) <= TOLERANCE.get(manifest.dtype, STRICT)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from metalocus.cache.manifest import BEHAVIOUR, CONFIGURATION, PROMPT, TOKENIZER, USER_HOOKS, WEIGHTS, Manifest
-from metalocus.capturing.manifest import manifest_of
+from metalocus.capturing.manifest import changes_since, manifest_of
 from metalocus.engine.session import Session
 from metalocus.errors import InputError, warn
 from metalocus.questions.prompt import Prompt
@@ -29,7 +29,8 @@ def session_for(model: object, origins: Iterable[Manifest], prompt: Prompt | Non
     made = list({id(origin): origin for origin in origins}.values())
     session = Session(model, prompt if prompt is not None or not made else made[0].prompt, token_budget)
     for origin in made:
-        changed = origin.differences(manifest_of(session, origin.sites, origin.max_new_tokens, quick=True))
+        live = manifest_of(session, origin.sites, origin.max_new_tokens, quick=True)
+        changed = changes_since(origin, live, session)
         if PROMPT in changed or TOKENIZER in changed:
             raise InputError(
                 "The questions were labelled under another prompt or tokenizer, so their labels may not hold. "

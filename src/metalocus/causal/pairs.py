@@ -1,7 +1,7 @@
 """Pairs of a Known and an Unknown question, and the Unknown donors that serve as their controls."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -118,8 +118,8 @@ def as_pairs(pairs: Any) -> Pairs:
     if isinstance(pairs, str | Path | pd.DataFrame) or hasattr(pairs, "column_names"):
         pairs = load_pairs(pairs)
     checked = Pairs()
-    for number, pair in enumerate(pairs if isinstance(pairs, Iterable) else [pairs]):
-        if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:
+    for number, pair in enumerate(pairs if np.iterable(pairs) else [pairs]):
+        if not isinstance(pair, tuple | list | np.ndarray) or not np.iterable(pair) or len(pair) != 2:
             raise InputError(f"pairs[{number}] is not a (known, unknown) pair. Pass a list of such tuples.")
         checked.append(
             pair if isinstance(pair, Pair) else Pair(q if isinstance(q, Question) else Question(q) for q in pair)

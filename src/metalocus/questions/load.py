@@ -147,6 +147,8 @@ def as_questions(value: Any) -> list[Question]:
     is_table = is_instance(value, "pandas", "DataFrame") or is_instance(value, "datasets", "Dataset")
     if is_table or isinstance(value, Mapping | bytes) or not isinstance(value, Iterable):
         return load_questions(value)
+    if getattr(value, "ndim", 1) == 0:
+        return as_questions([value])
     items = [plain(item) for item in value]
     if not items:
         raise InputError("There are no questions. Pass at least one.")

@@ -14,6 +14,7 @@ import xxhash
 from metalocus.abstain.abstainer import Abstainer
 from metalocus.abstain.scores import METHODS
 from metalocus.cache.cache import Cache
+from metalocus.cache.labels import count_changed
 from metalocus.cache.store import key_of
 from metalocus.cache.upgrade import upgrade_results
 from metalocus.errors import InputError, StoreError, warn
@@ -80,7 +81,7 @@ def open_run(folder: Path) -> tuple[Cache, Replay, dict[str, Any]]:
     else:
         return cache, replay, {"seed": 0}
     changed = plan is not None and plan.cache not in (None, cache_hash(cache))
-    if changed or (results and not _same(results["run"], cache_record(cache), (*_MADE_WITH, *_LABELLED))):
+    if changed or (results and not _describes(results["run"], cache)):
         raise StoreError(
             f"The cache in {folder} is no longer the one that its results came from: it was regraded, replaced or "
             f"given other gold answers. Give {folder / 'cache'} to use it alone, or repeat: {settings['command']}"
@@ -101,8 +102,9 @@ def open_abstainer(source: Path, method: str | None) -> Abstainer:
         raise InputError(f"{source} has no {method!r} abstainer. Choose from {', '.join(saved)}.")
     name = _abstainer_file(method or saved[-1])
     abstainer = Abstainer.load(source / name)
-    if (results := read_results(source)) and not (
-        _is_vouched_for(source, name, results) and _same(results["run"], abstainer.manifest.to_json(), _MADE_WITH)
+    results, made = read_results(source), abstainer.manifest.to_json()
+    if results and not (
+        _is_vouched_for(source, name, results) and _same(results["run"], made, (*_MADE_WITH, "grading_rules"))
     ):
         raise _stranger(source, name, results, "Give that file itself in place of the folder")
     return abstainer
@@ -135,14 +137,23 @@ def _asked_part(folder: Path, cache: Cache, plan: Plan) -> Cache:
 def read_results(folder: Path) -> Mapping[str, Any] | None:
     def checked(results: Mapping[str, Any]) -> Mapping[str, Any]:
         results = upgrade_results(results)
-        run = {"command": results["run"]["command"], "seed": results["run"]["seed"], **results["run"]}
-        return {"run": run, "claims": results["claims"], "files": results["files"]}
+        needed = {name: results["run"][name] for name in ("command", "seed", "n_questions", "grading_rules")}
+        return {"run": results["run"] | needed, "claims": results["claims"], "files": results["files"]}
 
     return read_versioned_json(folder / RESULTS, FORMAT, checked) if (folder / RESULTS).exists() else None
 
 
 def _is_vouched_for(folder: Path, name: str, results: Mapping[str, Any]) -> bool:
     return results["files"] is None or results["files"].get(name) == _file_hash(folder / name)
+
+
+def _describes(run: Mapping[str, Any], cache: Cache) -> bool:
+    rules = run["grading_rules"]
+    if rules != cache.manifest.grading_rules:  # labels may have flipped both ways, leaving the counts
+        frame = cache.frame
+        if count_changed(cache.questions, frame["answer"].tolist(), frame["known"], rules):
+            return False
+    return _same(run, cache_record(cache), (*_MADE_WITH, *_LABELLED))
 
 
 def _is_of(plan: Plan, results: Mapping[str, Any]) -> bool:

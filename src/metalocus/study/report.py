@@ -170,7 +170,7 @@ class Study:
 
 def cache_record(cache: Cache) -> dict[str, Any]:
     """The questions and labels in brief, and how they were captured."""
-    made, frame = asdict(cache.manifest), cache.frame
+    made, frame = cache.manifest.to_json(), cache.frame
     asked = json.dumps([(q.text, q.aliases, q.category) for q in cache.questions])
     counts = {
         "n_questions": len(frame),
@@ -180,7 +180,7 @@ def cache_record(cache: Cache) -> dict[str, Any]:
         "questions_hash": key_of(asked),
     }
     made["sites"] = made["sites"][made["n_layers"] + 2 :]
-    del made["behaviour"], made["format1_shards"]  # of no use to a reader
+    del made["format"], made["behaviour"], made["format1_shards"]  # of no use to a reader
     return counts | made
 
 
