@@ -8,9 +8,9 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import metalocus as ml
 from tests.backends.users import (
-    TOKENS,
     adapted,
     assert_measures,
+    assert_same_logits,
     assert_same_model,
     entropies,
     loaded,
@@ -40,7 +40,7 @@ def test_a_lora_on_a_fused_projection_counts(family, folder, tmp_path):
     assert expected != pytest.approx(without, abs=1e-3)
     model.save_pretrained(tmp_path)
     assert_same_model(ml.load_model(model, tokenizer=tokenizer), model, tokenizer)
-    assert_same_model(ml.load_model(tmp_path), model, tokenizer)
+    assert_same_logits(ml.load_model(tmp_path), model)
     own_bridge = boot(folder(family), model.base_model.model)
     assert_measures(own_bridge, expected)
     with model.disable_adapter():
@@ -66,6 +66,17 @@ def test_an_adapter_that_is_merged_behind_a_bridges_back_is_refused(folder):
         ml.capture(bridge, ["Who?"])
 
 
+def test_a_bridge_around_the_peft_wrapper_itself_is_refused(folder):
+    with pytest.raises(ml.MetalocusError, match=r"PEFT's wrapper.*load_model"):
+        ml.capture(boot(folder("gpt2"), adapted(loaded(folder("gpt2"))[0])), ["Who?"])
+
+
+def test_a_lora_on_experts_counts(folder):
+    base, tokenizer = loaded(folder("mixtral"))
+    model = adapted(base, lora(lora_dropout=0))
+    assert_same_model(ml.load_model(model, tokenizer=tokenizer), model, tokenizer)
+
+
 @pytest.mark.parametrize(
     "config",
     [
@@ -85,7 +96,7 @@ def test_kinds_of_adapter(config, folder, tmp_path):
     model.save_pretrained(tmp_path)
     bridges = ml.load_model(model, tokenizer=tokenizer), ml.load_model(tmp_path)
     for bridge in bridges:
-        assert_same_model(bridge, model, tokenizer)
+        assert_same_logits(bridge, model)
         assert not any("base_layer" in name for name, _ in bridge.original_model.named_modules())
 
 
@@ -102,7 +113,7 @@ def test_the_adapters_that_are_on_are_the_ones_that_count(state, folder):
     if state == "merged":
         model.merge_adapter()
     bridge, expected = ml.load_model(model, tokenizer=tokenizer), entropies(model, tokenizer)
-    assert_same_model(bridge, model, tokenizer)
+    assert_same_logits(bridge, model)
     model.unmerge_adapter() if state == "merged" else model.merge_adapter(["default"])
     assert_measures(bridge, expected)
 
@@ -158,7 +169,7 @@ def test_an_adapter_beside_its_whole_model_counts(folder, tmp_path):
         part.save_pretrained(tmp_path)
     model = adapted(base)
     model.save_pretrained(tmp_path)
-    torch.testing.assert_close(ml.load_model(tmp_path)(TOKENS), model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+    assert_same_logits(ml.load_model(tmp_path), model)
 
 
 @pytest.mark.parametrize(

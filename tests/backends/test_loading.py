@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import metalocus as ml
 from metalocus.backends.load import _device, _dtype
 from tests import zoo
-from tests.backends.users import TOKENS, assert_same_model, loaded
+from tests.backends.users import assert_same_logits, assert_same_model, loaded
 
 
 def edited(source, target, *, weights=None, **settings):
@@ -61,7 +61,7 @@ def test_gemma_3_takes_no_soft_cap_in_attention(folder, tmp_path):
     path = edited(folder("gemma3"), tmp_path, attn_logit_softcapping=0.5)
     model, tokenizer = loaded(path)
     for bridge in (ml.load_model(path), ml.load_model(model, tokenizer=tokenizer)):
-        torch.testing.assert_close(bridge(TOKENS), model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+        assert_same_logits(bridge, model)
 
 
 def test_a_multimodal_model_installs_nothing(tmp_path, monkeypatch):

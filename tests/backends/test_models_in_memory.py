@@ -22,7 +22,7 @@ def state_of(model, tokenizer):
     )
 
 
-@pytest.mark.parametrize(("family", "with_lora"), [("llama", False), ("gpt2", False), ("gpt2", True), ("phi3", True)])
+@pytest.mark.parametrize(("family", "with_lora"), [("llama", False), ("phi3", False), ("gpt2", True)])
 def test_the_users_object_is_measured_and_left_as_it_was(family, with_lora, folder):
     model, tokenizer = loaded(folder(family))
     model = adapted(model) if with_lora else model

@@ -49,7 +49,11 @@ def assert_measures(bridge, expected, tolerance=1e-4):
 
 
 @torch.no_grad()
+def assert_same_logits(bridge, model):
+    torch.testing.assert_close(bridge(TOKENS), model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+
+
 def assert_same_model(bridge, model, tokenizer):
     """Through metalocus, and through the bridge's own forward."""
     assert_measures(bridge, entropies(model, tokenizer))
-    torch.testing.assert_close(bridge(TOKENS), model(TOKENS).logits, atol=1e-4, rtol=1e-4)
+    assert_same_logits(bridge, model)

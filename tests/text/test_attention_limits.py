@@ -30,3 +30,11 @@ def test_a_view_past_the_limit_is_refused_before_the_model_runs(questions, heads
 def test_a_long_shared_prefix_is_folded_and_so_allowed(roomy):
     view = ml.show_attention(roomy, "Is 本?", 0, prompt=ml.Prompt("#" * 1100 + "{question}"))
     assert view.folded()[0].tokens[-4:] == ["本(1/3)", "本(2/3)", "本(3/3)", "?"]
+
+
+def test_a_report_on_prompts_past_the_limit_leaves_the_patterns_out(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_TOKENS", 5)
+    cache = ml.capture(model, ["Who?", "Why?"], max_new_tokens=1)
+    with pytest.warns(ml.MetalocusWarning, match="no attention patterns"):
+        ml.report(cache, tmp_path / "report.html", model=model)
+    assert "within the limit of show_attention" in (tmp_path / "report.html").read_text()

@@ -24,8 +24,8 @@ def check_adapters_are_weights(model: Any) -> None:
         if config.is_prompt_learning or kind in ("activated LoRA", "ADAPTION_PROMPT", "XLORA", "POLY"):
             raise ModelError(
                 f"The adapter {name!r} is {kind}, which adds virtual tokens or acts on some inputs only, so metalocus "
-                "would measure the model without it. Use an adapter that changes weights, such as LoRA, or pass "
-                "model.get_base_model() to study the base model. Prompt tuning and prefix tuning are not supported."
+                "would measure the model without it. Use an adapter that changes weights, such as LoRA, or load "
+                "the base model by its name. Prompt tuning and prefix tuning are not supported."
             )
 
 

@@ -17,6 +17,11 @@ from metalocus.errors import ModelError, warn
 
 def adapted_forwards(bridge: Any) -> dict[nn.Module, Callable[..., Tensor]]:
     """For each piece of a fused projection with an adapter, a forward that takes its share of the adapted output."""
+    if type(bridge.original_model).__module__.startswith("peft."):
+        raise ModelError(
+            "This bridge was booted around PEFT's wrapper, so some of its hooks never fire. Load the PEFT model afresh "
+            "and pass it to load_model(model, tokenizer=...)."
+        )
     processed = bridge._weights_processed
     if processed and any(map(_is_unmerged_adapter, bridge.original_model.modules())):
         warn(
