@@ -77,7 +77,7 @@ class Abstainer:
     def evaluate(self, cache: Cache, *, seed: int = 0) -> Evaluation:
         """The paper's Table 3 and its curves, on labelled questions that the fit did not see."""
         view, _ = checked_cache(cache).labelled(least=1)
-        self._check(view.manifest)
+        self._refuse(self.manifest.differences(view.manifest))
         if seen := len(self._seen.intersection(view.identities)):
             raise InputError(
                 f"{seen:,} of these questions were used to fit this abstainer, which would flatter it. "
