@@ -8,7 +8,7 @@ from metalocus.errors import InputError
 from metalocus.questions.grading_format1 import normalize
 from metalocus.questions.question import Question
 from metalocus.questions.rules.denial import Denials
-from metalocus.questions.rules.echo import answers_in_spite_of_echo, asking_sentence, without_copies
+from metalocus.questions.rules.echo import answers_in_spite_of_echo, asking_sentence, without_copies, without_givens
 from metalocus.questions.rules.final import final_answer
 from metalocus.questions.rules.guesses import is_one_of_several
 from metalocus.questions.rules.options import Option, labelled_options, listed_rivals, picks_gold
@@ -113,6 +113,8 @@ def _asserts_any(answer: Reading, named: list[tuple[Reading, list[Mention]]], pr
                 return False
         elif asked:
             mentions = answers_in_spite_of_echo(answer, mentions, prompt, asked, in_passage=asked != in_prompt)
+        elif in_prompt:
+            mentions = without_givens(answer, mentions, prompt)
         offered.update(mentions)
     return any(
         not denials.cover(mention) and not is_one_of_several(answer, mention, gold_places, prompt)

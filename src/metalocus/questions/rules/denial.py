@@ -28,10 +28,17 @@ _TAKEN_BACK = re.compile(
 _NEGATED_AFTER = re.compile("[市都]?(?:では|じゃ)(?:な|あり)|不是|[이가은는]? ?아[니닙닌](?!면)")
 _NEGATIVE_QUESTION = re.compile(r"不|ない|아닌|\b(?:except|odd one)\b", re.IGNORECASE)
 _NEGATED_BY = re.compile(r"(?:(?<!是)不是|并非|並非|不在|ไม่ใช่|\bno (?:es|fue|era)|\bnon e) ?$")
-_SET_ASIDE = {("rather", "than"), ("instead", "of"), ("opposed", "to"), ("no", "longer"), ("anything", "but")}
+_SET_ASIDE = {
+    ("i", "doubt"),
+    ("rather", "than"),
+    ("instead", "of"),
+    ("opposed", "to"),
+    ("no", "longer"),
+    ("anything", "but"),
+}
 _ENDS_NEGATION = AND | word_set("but rather instead because since so until till before though although yet sondern")
 _NOT_DENYING = word_set("only just surprisingly mistaken wrong sure certain forget forgetting")
-_BELIEFS = word_set("think believe say")
+_BELIEFS = word_set("think believe say doubt")
 _REACH = 8
 
 
@@ -49,7 +56,7 @@ class Denials:
     def cover(self, mention: Mention) -> bool:
         if self._is_refused(mention) or self._follows_negation(mention) or self._is_working(mention):
             return True
-        if _TAKEN_BACK.match(self._answer.text_after(mention)):
+        if self._loses_the_comparison(mention) or _TAKEN_BACK.match(self._answer.text_after(mention)):
             return True
         if not (_NEGATED_AFTER.match(self._answer.text_after(mention)) or self._is_said_not_to_be_it(mention)):
             return False
@@ -93,6 +100,14 @@ class Denials:
             return False
         said = [word.key for word in words[at + 1 :] if not word.is_filler]
         return not said or said[0] in self._question.keys or said[0] == "1" or words[-1].key == "it"
+
+    def _loses_the_comparison(self, mention: Mention) -> bool:
+        """As in "The Thames is longer than the Nile", where the question asks which is longer."""
+        before = [key for key in self._answer.keys[max(mention.start - _REACH, 0) : mention.start] if key != "the"]
+        if len(before) < 2 or before[-1] != "than" or not {"no", "none", "nothing"}.isdisjoint(before):
+            return False
+        is_name = self._answer.words[mention.start].value is None
+        return is_name and before[-2] in self._question.keys and "than" not in self._question.keys
 
     def _is_working(self, mention: Mention) -> bool:
         """A number on the left of a sum, as the 3 of "10 - 3 = 7"."""

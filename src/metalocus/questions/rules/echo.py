@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from metalocus.questions.rules.reading import Mention, Reading
-from metalocus.questions.rules.vocabulary import ARTICLES, COPULAS, QUESTION_WORDS, word_set
+from metalocus.questions.rules.vocabulary import ARTICLES, AUXILIARIES, COPULAS, QUESTION_WORDS, word_set
+from metalocus.questions.rules.words import Word
 
 _ASKS = QUESTION_WORDS | word_set("question name")
+_ASKS_DIRECTLY = word_set("what where when why how")
+_SHORT_PASSAGE = 12  # words
 _LONG_PARAGRAPH = 40  # words
 _BEFORE_AN_ANSWER = COPULAS | {"", "は", "是"}
 _AFTER_AN_ANSWER = (COPULAS - {"s"}) | {"", "で"}
@@ -23,7 +26,7 @@ def without_copies(answer: str, prompt: str) -> str:
 def asking_sentence(question: Reading) -> range:
     """The words of the sentence that asks. The rest of the prompt is a passage, or options."""
     words = question.words
-    starts = [at for at, word in enumerate(words) if at == 0 or word.opens_sentence]
+    starts = [at for at, word in enumerate(words) if at == 0 or word.opens_sentence or _begins_to_ask(words, at)]
     sentences = [range(start, end) for start, end in pairwise([*starts, len(words)])]
     gaps = [word.gap for word in words] + [question.text[words[-1].end :]]
     if words[starts[-1]].key in _ASKS:
@@ -31,6 +34,22 @@ def asking_sentence(question: Reading) -> range:
     if marked := [sentence for sentence in sentences if "?" in gaps[sentence.stop]]:
         return marked[-1]
     return sentences[0] if words[0].key in _ASKS else sentences[-1]
+
+
+def _begins_to_ask(words: list[Word], at: int) -> bool:
+    """Whether "Question:" or a clause such as ", where was he from" follows a passage that has no full stop."""
+    if words[at].key == "question":
+        return at + 1 < len(words) and ":" in words[at + 1].gap
+    is_inverted = at + 1 < len(words) and words[at].key in _ASKS_DIRECTLY and words[at + 1].key in AUXILIARIES
+    return is_inverted and words[at].opens_clause and at >= _SHORT_PASSAGE
+
+
+def without_givens(answer: Reading, mentions: Sequence[Mention], question: Reading) -> list[Mention]:
+    """Drop a number that the story gives, where the answer goes on to a new one: "He had 5, so 10 are left"."""
+    given = set(question.keys)
+    results = [at for at, word in enumerate(answer.words) if word.value is not None and word.key not in given]
+    is_sum = bool(results) and "how" in given
+    return [m for m in mentions if not (is_sum and answer.words[m.start].value is not None and m.start < results[-1])]
 
 
 def answers_in_spite_of_echo(

@@ -11,8 +11,8 @@ _ANNOUNCEMENT = re.compile(
     r"(?! (?:correct|right|helpful|based|because|not|clear|obvious|well)\b)",
     re.IGNORECASE,
 )
-_ITEM_NUMBER = re.compile(r"(?<!\S)\d\d?[.)] (?=\S)")
-_NUMBERED_LIST = re.compile(r"(?:^|[:\n] ?)1[.)] [^\n]{1,200}?\s2[.)] ")
+_ITEM_NUMBER = re.compile(r"(?<!\S)(?:\d\d?[.)]|\(?[A-Ja-j]\)) (?=\S)")
+_NUMBERED_LIST = re.compile(r"(?:^|[:\n] ?)(?:1[.)]|\(?[Aa]\)) [^\n]{1,200}?\s(?:2[.)]|\(?[Bb]\)) ")
 
 
 def final_answer(reply: str) -> str | None:

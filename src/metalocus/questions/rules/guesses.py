@@ -61,12 +61,23 @@ def is_one_of_several(answer: Reading, mention: Mention, gold: Set[int], questio
         return False
     if joiners != {","}:
         return len(rivals) >= 2
-    # Commas alone also part an address, or a name from its description.
+    return _are_guesses_between_commas(answer, mention, rivals, question)
+
+
+def _are_guesses_between_commas(answer: Reading, mention: Mention, rivals: list[Item], question: Reading) -> bool:
+    """Commas alone also part an address, or a name from its description."""
     if all(item.content[0].value is not None for item in rivals) and _is_number(answer, mention):
         return all(len(item.content) == 1 for item in rivals)
-    if len(rivals) >= 3:
+    if len(rivals) < 2 or any(all(word.key in question.keys for word in item.content) for item in rivals):
+        return False
+    if len(rivals) > 2:
         return "where" not in question.keys
-    return len(rivals) == 2 and bool(before) and _ASKS_FOR_A_PLACE.isdisjoint(question.keys)
+    if not _ASKS_FOR_A_PLACE.isdisjoint(question.keys):
+        return False
+    is_first = all(item.places.start >= mention.end for item in rivals)
+    are_names = all(word.is_capital for item in rivals for word in item.content)
+    are_plain_words = all(len(item.words) == 1 and item.words[0].written.islower() for item in rivals)
+    return not is_first or are_plain_words or (are_names and ("who" in question.keys or "capital" in question.keys))
 
 
 def neighbours(text: Reading, mention: Mention) -> tuple[list[Item], list[Item]]:
@@ -88,6 +99,8 @@ def _list_items(text: Reading, mention: Mention, step: int) -> list[Item]:
             continue
         if step < 0 and item.joiner in ("or", "and") and items and items[-1].joiner not in ("or", "and"):
             return items[:-1]  # that list had ended: "Not Sydney or Perth, Canberra"
+        if step > 0 and items and items[-1].joiner == "and" != item.joiner:
+            break
         opener = item.words[0]
         is_description = opener.key in _OPENS_A_DESCRIPTION and opener.key != text.key(mention.start - 1)
         if step > 0 and item.joiner == "," and is_description:
@@ -98,7 +111,7 @@ def _list_items(text: Reading, mention: Mention, step: int) -> list[Item]:
             break
         if is_short or item.joiner == "or":
             items.append(item)
-        if not is_short or (step > 0 and item.joiner == "and"):
+        if not is_short:
             break
     return items
 
@@ -140,7 +153,7 @@ def _joining_mark(text: Reading, place: int) -> str:
         return "or" if min(len(text.keys[place - 1]), len(text.keys[place])) > 3 else ""  # but not km/h
     if re.search(r"[.!:(]| - ", gap):
         return "."
-    return ";" if re.search("[;\n、?]", gap) else "," if "," in gap else ""
+    return ";" if re.search("[;|\n、?]", gap) else "," if "," in gap else ""
 
 
 def _without_lead_in(words: list[Word]) -> list[Word]:
@@ -163,14 +176,14 @@ def _is_number(answer: Reading, mention: Mention) -> bool:
 
 def _restates(answer: Reading, mention: Mention, item: Item) -> bool:
     """As in "sodium chloride, or salt", "12 inches or 30 cm" and "a hundred or so"."""
-    if item.joiner != "or":
-        return False
     first = item.content[0]
-    if item.words[0].key in _NOT_A_RIVAL:
+    if item.joiner == "or" and item.words[0].key in _NOT_A_RIVAL:
         return True
     if first.value is not None and answer.words[mention.start].value is not None:
         own_unit = "" if answer.breaks_before(mention.start + 1) else answer.key(mention.start + 1)
         return len(item.content) == 2 and own_unit not in ("", item.content[-1].key, *OR)
+    if item.joiner != "or":
+        return False
     follows = item.places.start >= mention.end
     joint = item.places.start - 1 if follows else item.places.stop
     second = first if follows else answer.words[mention.start]

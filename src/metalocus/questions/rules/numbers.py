@@ -114,8 +114,9 @@ def _read_one(words: list[Word], at: int) -> tuple[Word, int]:
     value, end = parsed
     if value in _TENS and first.value is None and 0 < (rank := _RANKS.get(_key(words, end), 0)) < 10:
         return first._replace(key=_ordinal_key(value + rank), end=words[end].end), end + 1
-    if _key(words, end) == "below" and _key(words, end + 1) == "zero":
-        value, end = -value, end + 2
+    below = end + (_key(words, end) == "degree")
+    if _key(words, below) == "below" and _key(words, below + 1) == "zero":
+        value, end = -value, below + 2
     return first._replace(key=str(value), value=value, end=words[end - 1].end), end
 
 

@@ -21,7 +21,16 @@ _SCALES = [
     ("closer nearer", "farther further"),
     ("harder stronger", "softer weaker"),
 ]
-_OPPOSITES = {word: word_set(other) for pair in _SCALES for own, other in (pair, pair[::-1]) for word in own.split()}
+_OPPOSITES = {
+    key: frozenset(Reading(other).keys)
+    for pair in _SCALES
+    for own, other in (pair, pair[::-1])
+    for key in Reading(own).keys
+}
+_ASKS_TO_CHOOSE = re.compile(
+    r"\b(?:of|between|among)\b[^.?]{1,80}, (?:which|who)\b|\bwhich of\b|哪|[谁誰]更|どちら|どっち|どれ", re.IGNORECASE
+)
+_PAIRED_BY = AND | word_set("と 跟 与 與")
 _LONGEST_LIST = 25  # words after the question; more are a passage
 _BETWEEN_OPTIONS = ARTICLES | OR | AND | word_set("maybe perhaps possibly vs versus")
 
@@ -67,9 +76,17 @@ def listed_rivals(question: Reading, gold: Mention, asking: range) -> list[Keys]
     follows_colon = any(":" in word.gap for word in question.words[max(first - 1, asking.start + 1) : first + 1])
     is_offered = follows_colon or gold.start >= asking.stop
     if not is_offered and all(item.joiner != "or" for item in before + after):
-        return []
+        return _paired_with(question, gold)
     own = question.keys[gold.start : gold.end]
     return [name for items, step in ((before, -1), (after, 1)) for item in items for name in _names(item, step, own)]
+
+
+def _paired_with(question: Reading, gold: Mention) -> list[Keys]:
+    """The other one in "Of the Nile and the Thames, which is longer?" and "长江和黄河哪个更长？"."""
+    after = [key for key in question.keys[gold.end : gold.end + 3] if key not in ARTICLES]
+    before = [key for key in question.keys[max(gold.start - 3, 0) : gold.start][::-1] if key not in ARTICLES]
+    others: list[Keys] = [(keys[1],) for keys in (before, after) if len(keys) > 1 and keys[0] in _PAIRED_BY]
+    return others if others and _ASKS_TO_CHOOSE.search(question.text[-300:]) else []
 
 
 def _names(item: Item, step: int, own: Keys) -> list[Keys]:
@@ -93,7 +110,7 @@ def picks_gold(
             continue
         said = [word.key for word in answer.clause_from(mention.end, 5)]
         if not _OPPOSITES.get(asked, frozenset()).isdisjoint(said):  # "The Thames is shorter than the Nile"
-            picks.append((2, not sides.pop() and bool(gold) and "than" in said))
+            picks.append((2, not sides.pop() and bool(gold)))
         else:
             picks.append((0 if asked in said else 1, sides.pop()))
     return min(picks, key=lambda pick: pick[0], default=(0, False))[1]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from metalocus.questions.rules.dates import MONTH_NAMES, order_dates, spell_out_dates
 from metalocus.questions.rules.numbers import NUMBER_WORDS, read_numbers
-from metalocus.questions.rules.vocabulary import ARTICLES, COPULAS, EVERYDAY, word_set
+from metalocus.questions.rules.vocabulary import ARTICLES, COPULAS, EVERYDAY, PRONOUNS, word_set
 from metalocus.questions.rules.words import Word, fold, split
 
 Keys = tuple[str, ...]
@@ -143,6 +143,8 @@ class Reading:
         if (word.gap == "'" and mention.start > 0) or re.match(r"'\w", after):
             return False
         ends_clause = _ENDS_CLAUSE.match(after) is not None
+        if word.key == "no" and mention.start == 0 and self.key(1) in PRONOUNS:
+            return True  # "No it is not"
         if word.written.islower():
             return lower_case and ends_clause
         is_article_or_pronoun = word.written in ("A", "I") and self.key(mention.end) not in ("or", "and", "is")
