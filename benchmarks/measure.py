@@ -37,3 +37,8 @@ def peak_megabytes():
     if sys.platform != "linux":
         return float("nan")
     return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def require(condition, problem):
+    if not condition:
+        raise SystemExit(f"The outputs do not agree: {problem}.")

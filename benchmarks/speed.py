@@ -14,9 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import metalocus as ml
 from benchmarks import peers
-from benchmarks.measure import measured
+from benchmarks.measure import measured, require
 from metalocus.backends.backend import Backend
-from metalocus.backends.linear import fast_linear
 from metalocus.capturing.observe import Observer
 from metalocus.engine.session import Session
 
@@ -140,7 +139,7 @@ def matmul_rate(backend):
     linears = [m for block in backend.model.blocks for m in block.mlp.modules() if type(m) is torch.nn.Linear]
     inputs = [torch.randn(512, m.in_features, dtype=backend.dtype, device=backend.device) for m in linears]
     times = []
-    with fast_linear(backend):
+    with backend.evaluating():
         for _ in range(3):
             start = time.perf_counter()
             sum(linear(x)[0, 0] for linear, x in zip(linears, inputs, strict=True)).item()
@@ -150,11 +149,6 @@ def matmul_rate(backend):
 
 def tolerance(model):
     return 1e-3 if Backend(model).dtype == torch.float32 else 0.3
-
-
-def require(condition, problem):
-    if not condition:
-        raise SystemExit(f"The outputs do not agree: {problem}.")
 
 
 if __name__ == "__main__":

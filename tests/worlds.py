@@ -105,7 +105,7 @@ def steering_claims(seed, effect=0.0, n=30):
     frame = index.to_frame(index=False).assign(baseline_entropy=5.0, p_gold=np.nan, top_changed=False)
     slope = rng.normal(size=11)[frame.draw] + effect * (frame.draw == 0) + rng.normal(size=len(frame))
     frame = frame.assign(entropy=5 + 0.1 * slope * frame.strength, question="Question " + frame.row.astype(str))
-    return _claims(steer_result.summarise(frame, 0, seed), "lowers|raises|stands out")
+    return _claims(steer_result.summarise(frame, 0, seed, np.arange(frame.row.nunique())), "lowers|raises|stands out")
 
 
 def traffic(kind, seed, n=1200):

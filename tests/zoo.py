@@ -52,6 +52,10 @@ FAMILIES = {
     "bloom": ("bloom", {}),
     "mpt": ("mpt", {"max_seq_len": 256}),
     "olmo2": ("olmo2", GATED),
+    "smollm3": ("smollm3", GATED | {"no_rope_layer_interval": 2}),
+    "granite": ("granite", GATED | {"residual_multiplier": 0.5, "logits_scaling": 2.0, "attention_multiplier": 0.2}),
+    "cohere": ("cohere", GATED | {"logit_scale": 0.5}),
+    "gptj": ("gptj", {"n_positions": 256, "rotary_dim": 4}),
 }
 
 

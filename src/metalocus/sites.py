@@ -1,17 +1,105 @@
-"""Names of the places where activations are read, and the checks on layer numbers."""
+"""The places in a model that can be read and edited, and their names in TransformerLens."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
-from metalocus.errors import InputError
+from metalocus.errors import InputError, checked_count
 
 EMBEDDING = "blocks.0.hook_resid_pre"  # hook_embed lacks learned positions
 FINAL_NORM = "unembed.hook_in"  # ln_final.hook_normalized lacks the gain
 RESIDUAL_KINDS = ("embedding", "resid_post", "final_norm")  # what every cache holds
 
 
+@dataclass(frozen=True)
+class Component:
+    hook: str
+    """Its hook's name within a block."""
+    noun: str
+    letter: str = ""
+    """What stands before a unit's number, for a component that is made of units."""
+    stream: int | None = None
+    """For the residual stream itself: how many blocks after its own it enters."""
+
+
+COMPONENTS = {
+    "resid_pre": Component("hook_resid_pre", "residual before the block", stream=0),
+    "resid_post": Component("hook_resid_post", "residual", stream=1),
+    "attn_out": Component("hook_attn_out", "attention output"),
+    "mlp_out": Component("hook_mlp_out", "MLP output"),
+    "head": Component("attn.hook_z", "head", "H"),
+    "neuron": Component("mlp.hook_post", "neuron", "N"),
+}
+POSITION_NAMES = ("subject_first", "subject_middle", "subject", "last", "differing", "all")
+
+
+@dataclass(frozen=True, repr=False)
+class Site:
+    """A place in a model: what, in which block, which unit of it, and at which tokens.
+
+    Args:
+        component: `"resid_pre"`, `"resid_post"`, `"attn_out"`, `"mlp_out"`, `"head"` or `"neuron"`.
+        layer: The block, as TransformerLens counts.
+        unit: A head's or neuron's number; `None` is all of them.
+        position: A token's index (negative from the end), `"last"`, `"all"` or `"subject"`, which is the last of the
+            tokens in which a question differs from its pair, or from its category's wording. `"subject_first"` and
+            `"subject_middle"` are the others, and `"differing"` is all of them.
+    """
+
+    component: str
+    layer: int
+    unit: int | None = None
+    position: int | str = "last"
+
+    def __post_init__(self) -> None:
+        has_units = checked_component(self.component).letter
+        object.__setattr__(self, "layer", checked_count(self.layer, "A site's layer", least=0))
+        if self.unit is not None and not has_units:
+            raise InputError(f"{self.component} is one vector, so it has no unit {self.unit!r}. Leave unit out.")
+        if self.unit is not None:
+            object.__setattr__(self, "unit", checked_count(self.unit, "A site's unit", least=0))
+        if is_whole_number(self.position):
+            object.__setattr__(self, "position", int(self.position))
+        elif not isinstance(self.position, str) or self.position not in POSITION_NAMES:
+            raise InputError(
+                f"There is no position {self.position!r}. Give a token's index, or one of {', '.join(POSITION_NAMES)}."
+            )
+
+    def __str__(self) -> str:
+        if self.unit is None:
+            return f"L{self.layer} {self.component}"
+        return f"L{self.layer}{COMPONENTS[self.component].letter}{self.unit}"
+
+    def __repr__(self) -> str:
+        return str(self) if self.position == "last" else f"{self}@{self.position}"
+
+
+def position_order(position: int | str) -> tuple[int, int]:
+    """A sort key that follows the text: indices from the start, the subject, indices from the end, then the rest."""
+    if isinstance(position, int):
+        return (0 if position >= 0 else 2), position
+    return (1 if position.startswith("subject") else 3), POSITION_NAMES.index(position)
+
+
+def checked_component(name: object) -> Component:
+    if not isinstance(name, str) or name not in COMPONENTS:
+        raise InputError(f"There is no component {name!r}. Choose from {', '.join(COMPONENTS)}.")
+    return COMPONENTS[name]
+
+
+def hook_name(component: str, block: int) -> str:
+    return f"blocks.{block}.{COMPONENTS[component].hook}"
+
+
 def resid_post(block: int) -> str:
-    return f"blocks.{block}.hook_resid_post"
+    return hook_name("resid_post", block)
+
+
+def stream_site(depth: int) -> str:
+    """The residual stream after `depth` blocks."""
+    return resid_post(depth - 1) if depth else EMBEDDING
 
 
 def residual_sites(n_layers: int) -> list[str]:
@@ -40,8 +128,23 @@ def hf_index(site: str, n_layers: int) -> int | None:
     return block + 1 if site == resid_post(block) and block < n_layers - 1 else None
 
 
-def checked_index(value: object, size: int, what: str) -> int:
-    """`value` as a layer or head number below `size`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) < size:
+def is_whole_number(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def checked_index(value: Any, size: int, what: str) -> int:
+    """`value` as a layer, head or neuron number below `size`."""
+    if not is_whole_number(value) or not 0 <= value < size:
         raise InputError(f"There is no {what} {value!r} in this model. Give a whole number from 0 to {size - 1}.")
     return int(value)
+
+
+def checked_layers(layers: object, n_layers: int) -> list[int]:
+    """One block, several or `"all"`, as an ascending list."""
+    if isinstance(layers, str) and layers == "all":
+        return list(range(n_layers))
+    layers = layers.tolist() if hasattr(layers, "tolist") else layers
+    listed = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
+    if not listed:
+        raise InputError("layers is empty. Give a block number, a list of them, or 'all'.")
+    return sorted({checked_index(layer, n_layers, "layer") for layer in listed})

@@ -183,9 +183,9 @@ def test_fp8_weights_have_an_identity(folder):
     for name, shape in {"matrix": (4, 4), "vector": (3,)}.items():
         packed = torch.nn.Parameter(torch.ones(shape).to(torch.float8_e4m3fn), requires_grad=False)
         model.original_model.register_parameter(name, packed)
-    before = identify(Backend(model), reuse=True)
+    before = identify(Backend(model))
     model.original_model.vector.data[1] = 2.0
-    assert identify(Backend(model), reuse=True).fingerprint != before.fingerprint
+    assert identify(Backend(model)).fingerprint != before.fingerprint
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])

@@ -1,28 +1,35 @@
+from importlib.metadata import version
+
 import pytest
 import torch
 
 import metalocus as ml
 from metalocus.backends.backend import Backend
-from metalocus.backends.families import Path, choose_path
+from metalocus.engine.routes import Route, Router
 from tests import zoo
 from tests.oracle import Oracle, locality
-from tests.parity import QUESTIONS, assert_capture_is_exact, assert_near, assert_patch_is_exact
+from tests.parity import QUESTIONS, assert_capture_is_exact, assert_near, assert_patch_is_exact, assert_trace_is_exact
 
 # The shortest questions stay within the tiny models' 32-token windows, and the longest pass them.
 PROMPT = ml.Prompt("Question: {question}")
-PLAIN = {"bloom": Path.CACHED, "mpt": Path.UNCACHED, "gpt_neo": Path.CACHED, "olmo2": Path.UNCACHED}
-PAST_THE_WINDOW = {"phi3-longrope": Path.UNCACHED} | dict.fromkeys(["mistral-window", "gemma2", "gemma3"], Path.CACHED)
+PLAIN = dict.fromkeys(["bloom", "gpt_neo", "gptj", "mpt"], Route.CACHED)
+if version("transformer-lens").startswith("3."):
+    PLAIN["mpt"] = Route.UNCACHED  # that bridge ignores the cache
+PAST_THE_WINDOW = {"phi3-longrope": Route.UNCACHED} | dict.fromkeys(
+    ["mistral-window", "gemma2", "gemma3"], Route.CACHED
+)
 
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_family_equals_transformers_on_its_documented_path(family, folder):
     model, oracle = ml.load_model(folder(family)), Oracle(folder(family))
-    short = PLAIN.get(family, Path.TREE)
-    assert choose_path(Backend(model), [], 32) is short
-    assert choose_path(Backend(model), [], 33) is PAST_THE_WINDOW.get(family, short)
+    short = PLAIN.get(family, Route.TREE)
+    assert Router(Backend(model)).choose([], 32) is short
+    assert Router(Backend(model)).choose([], 33) is PAST_THE_WINDOW.get(family, short)
     lengths = assert_capture_is_exact(model, oracle, PROMPT).frame.prompt_tokens
     assert lengths.min() + 6 <= 32 < lengths.max()
     assert_patch_is_exact(model, oracle, PROMPT)
+    assert_trace_is_exact(model, oracle, family=family)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "gpt2"])

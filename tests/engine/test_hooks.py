@@ -9,18 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import metalocus as ml
-from metalocus.backends.families import Path
-from metalocus.engine import decode, session
+from metalocus.engine.routes import Route, Router
+from metalocus.engine.tiles import Tiles
 from metalocus.engine.tree import TreePass
 from tests.oracle import Oracle
-from tests.parity import QUESTIONS, assert_capture_is_exact, assert_near, assert_patch_is_exact
+from tests.parity import QUESTIONS, assert_capture_is_exact, assert_near, assert_patch_is_exact, assert_trace_is_exact
 
 BARE = ml.Prompt()
 
 
 def state_of(model):
     modules = [*model.modules(), *model.original_model.modules()]
-    return [(list(m._forward_hooks), m.training, m.__dict__.get("forward")) for m in modules]
+    return [(list(m._forward_hooks), m.training, vars(m).get("forward"), id(vars(m).get("config"))) for m in modules]
 
 
 @pytest.mark.parametrize("fault", [None, KeyboardInterrupt])
@@ -28,7 +28,8 @@ def test_the_model_is_left_as_it_was(fault, folder, monkeypatch):
     model = ml.load_model(folder("gpt2")).train()
     before = state_of(model)
     if fault:
-        monkeypatch.setattr(TreePass, "_mix", lambda *_, **__: (_ for _ in ()).throw(fault))
+        ml.capture(model, QUESTIONS[:1])  # the self-check
+        monkeypatch.setattr(Tiles, "mix", lambda *_, **__: (_ for _ in ()).throw(fault))
         with pytest.raises(fault):
             ml.capture(model, QUESTIONS)
     else:
@@ -52,6 +53,7 @@ def test_a_users_hook_sees_whole_prompts_and_stays(how, folder):
     before = state_of(model)
     assert_capture_is_exact(model, oracle, BARE, QUESTIONS[:3], new_tokens=3)
     assert_patch_is_exact(model, oracle, BARE, layers=[0, 1])
+    assert_trace_is_exact(model, oracle, components=["head"])
     assert state_of(model) == before
 
 
@@ -77,7 +79,7 @@ def test_the_tree_equals_the_plain_path_on_random_prompts(model, questions, chat
     options = {"prompt": ml.Prompt(chat=chat), "max_new_tokens": 4}
     tree = ml.capture(model, questions, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "choose_path", lambda *_: Path.UNCACHED)
+        patch.setattr(Router, "choose", lambda *_: Route.UNCACHED)
         plain = ml.capture(model, questions[::-1], **options)[::-1]
     assert tree.frame.answer.tolist() == plain.frame.answer.tolist()
     assert np.allclose(tree.frame.entropy, plain.frame.entropy, atol=1e-4)
@@ -88,11 +90,11 @@ def test_the_tree_equals_the_plain_path_on_random_prompts(model, questions, chat
 def test_batches_shrink_when_memory_runs_out(model, oracle, monkeypatch):
     original, sizes = TreePass.__init__, []
 
-    def small_memory(self, backend, prompts, **options):
+    def small_memory(self, backend, prompts, keep, **options):
         sizes.append(len(prompts))
         if len(prompts) > 2:
             raise torch.OutOfMemoryError
-        original(self, backend, prompts, **options)
+        original(self, backend, prompts, keep, **options)
 
     monkeypatch.setattr(TreePass, "__init__", small_memory)
     assert_capture_is_exact(model, oracle, BARE)
@@ -101,13 +103,6 @@ def test_batches_shrink_when_memory_runs_out(model, oracle, monkeypatch):
     monkeypatch.setattr(TreePass, "__init__", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(ml.MetalocusError, match="not enough memory"):
         ml.capture(model, QUESTIONS)
-
-
-@pytest.mark.parametrize("family", ["qwen2", "gpt_neo"])
-def test_finished_rows_may_ride_along_as_on_an_accelerator(family, folder, monkeypatch):
-    monkeypatch.setitem(decode.DROP_EVERY, "cpu", 4)
-    cache = assert_capture_is_exact(ml.load_model(folder(family)), Oracle(folder(family)), BARE, new_tokens=9)
-    assert set(cache.frame.answer_tokens) - {0, 4, 8, 9}
 
 
 def test_non_finite_values_raise_and_are_never_stored(folder, tmp_path):
@@ -178,6 +173,7 @@ class TestHookedTransformer:
         oracle.stops = {1, 3}  # this class knows no generation config
         cache = assert_capture_is_exact(model, oracle, None)
         assert_patch_is_exact(model, oracle, None)
+        assert_trace_is_exact(model, oracle)
         view = ml.show_attention(model, QUESTIONS[1], heads=[(1, 2)])
         torch.testing.assert_close(
             view.patterns[0], oracle.run(ml.to_tokens(model, QUESTIONS[1])).patterns[1, 2], atol=1e-4, rtol=0

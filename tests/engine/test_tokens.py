@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
+from metalocus.engine.readout import distribution
 from transformers import AutoTokenizer
 
 import metalocus as ml
-from metalocus.engine.readout import distribution
 from tests import zoo
 
 PROMPT = ml.Prompt("Q: {question} {other}", "Be brief.", [("One?", "1")])

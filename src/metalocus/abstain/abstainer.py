@@ -96,8 +96,12 @@ class Abstainer:
         The probes add `probability`. Unless the method reads the answer, an abstained question is never decoded.
         """
         texts = [question.text for question in as_questions(questions)]
-        session, limit = Session(model, self.prompt, token_budget), self.manifest.max_new_tokens
-        live = manifest_of(session, self._scorer.sites, limit, quick=True)
+        with Session(model, self.prompt, token_budget) as session:
+            return self._answer(session, texts)
+
+    def _answer(self, session: Session, texts: list[str]) -> pd.DataFrame:
+        limit = self.manifest.max_new_tokens
+        live = manifest_of(session, self._scorer.sites, limit)
         self._refuse(changes_since(self.manifest, live, session))
         prompts = dict(zip(texts, session.text.encode(texts, room=limit), strict=True))
         asked = {key_of(text): Question(text) for text in prompts}

@@ -4,19 +4,28 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from threading import Lock, RLock
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from metalocus.backends.bridge import BridgeDriver
 from metalocus.backends.checkpoints import check_decoder_only
-from metalocus.backends.corrections import adapted_forwards
+from metalocus.backends.corrections import adapted_forwards, unused_soft_caps
+from metalocus.backends.hooked import HookedDriver
+from metalocus.backends.kernels import fast_forwards
+from metalocus.backends.stand_ins import forwards_replaced, replaced
 from metalocus.backends.twin import check_not_trained_since
 from metalocus.errors import InputError, ModelError
+from metalocus.sites import hook_name
 from metalocus.text.render import TextModel
 
 Hook = Callable[[Tensor], Tensor | None]
+_locks: WeakKeyDictionary[nn.Module, RLock] = WeakKeyDictionary()
+_making_a_lock = Lock()
 
 
 class Backend:
@@ -45,13 +54,21 @@ class Backend:
         self.n_layers: int = model.cfg.n_layers
         self.n_heads: int = model.cfg.n_heads
         self.d_model: int = model.cfg.d_model
+        self.d_vocab: int = model.cfg.d_vocab
         self.n_ctx: int = model.cfg.n_ctx
         self.core: nn.Module = model.original_model if self.is_bridge else model
         weight = next(model.embed.parameters())
         self.device = torch.device(model.cfg.device if weight.is_meta else weight.device)
         self.dtype = weight.dtype
-        check_not_trained_since(model)
-        self._adapted = adapted_forwards(model) if self.is_bridge else {}
+        self.driver = BridgeDriver(model, self.device, self.dtype) if self.is_bridge else HookedDriver(model)
+        self.lock = _lock_of(model)
+        """Held while a call has its hooks and stand-ins on the model, so that a second thread waits."""
+        self._evaluating = False
+        self._widths: dict[tuple[str, int], int] = {}
+        with self.lock:
+            check_not_trained_since(model)
+            self._adapted = adapted_forwards(model) if self.is_bridge else {}
+            self.foreign_hooks, self.runs_users_code = self._find_changes()
 
     @cached_property
     def points(self) -> dict[str, nn.Module]:
@@ -74,15 +91,39 @@ class Backend:
             raise InputError(f"{self.name} has no hook named {name!r}. model.hook_dict lists the names.")
         return self.points[name]
 
-    @cached_property
-    def foreign_hooks(self) -> list[str]:
-        """The modules that carry a forward hook of the user's."""
-        return sorted(
-            name
-            for module, name in self.modules.items()
-            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-            if not _is_plumbing(hook)
-        )
+    def n_units(self, component: str, layer: int) -> int:
+        """How many heads or neurons a block has; 1 for a component that is one vector."""
+        return self.n_heads if component == "head" else self.width(component, layer) if component == "neuron" else 1
+
+    def width(self, component: str, layer: int) -> int:
+        """How many numbers a token has there. `cfg.d_mlp` is wrong for some families."""
+        if (component, layer) not in self._widths:
+            has_units = component in ("head", "neuron")
+            self._widths[component, layer] = (
+                self.driver.projection(component, layer).width if has_units else self.d_model
+            )
+        return self._widths[component, layer]
+
+    def has_neurons(self, layer: int) -> bool:
+        """A mixture of experts gives the neurons' name to its output."""
+        neurons, output = (self.points.get(hook_name(component, layer)) for component in ("neuron", "mlp_out"))
+        return neurons is not None and neurons is not output
+
+    def check_component(self, component: str, layers: Iterable[int]) -> None:
+        for layer in layers:
+            if component == "neuron" and not self.has_neurons(layer):
+                raise InputError(
+                    f"Block {layer} of {self.name} has no single layer of neurons, as in a mixture of experts. "
+                    "Use 'mlp_out'."
+                )
+            self.point(hook_name(component, layer))
+
+    def check_finite(self, *tensors: Tensor) -> None:
+        if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
+            raise ModelError(
+                f"{self.name} gave NaN or infinite values in {self.dtype}, so nothing from this batch was kept. Load "
+                "it with dtype='float32' (or 'bfloat16' in place of float16), and check its weights and any hooks."
+            )
 
     @contextmanager
     def hooked(self, hooks: Iterable[tuple[str, Hook]]) -> Iterator[None]:
@@ -94,31 +135,35 @@ class Backend:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No dropout and no gradients, with each module's own mode put back afterwards."""
-        training = [module for module in self.modules if module.training]
-        try:
-            for module in training:
-                module.__dict__["training"] = False
-            with torch.no_grad(), forwards_replaced(self._adapted):
-                yield
-        finally:
-            for module in training:
-                module.__dict__["training"] = True
+        """The model for this thread alone, without dropout, gradients or autocast. All is put back afterwards."""
+        with self.lock, ExitStack() as stack:
+            if not self._evaluating:
+                stack.enter_context(replaced("training", {m: False for m in self.modules if m.training}))
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+                stack.enter_context(forwards_replaced(fast_forwards(self.modules) | self._adapted))
+                stack.enter_context(replaced("attn_logit_softcapping", dict.fromkeys(unused_soft_caps(self.core))))
+                stack.callback(setattr, self, "_evaluating", False)
+                self._evaluating = True
+            yield
+
+    def _find_changes(self) -> tuple[list[str], bool]:
+        """The modules that carry a forward hook of the user's, and whether any other code of theirs runs."""
+        hooked = sorted(
+            name
+            for module, name in self.modules.items()
+            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+            if not _is_plumbing(hook)
+        )
+        forwards = [vars(module)["forward"] for module in self.modules if "forward" in vars(module)]
+        everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+        return hooked, bool(hooked or everywhere or not all(map(_is_plumbing, forwards)))
 
 
-@contextmanager
-def forwards_replaced(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Run modules through other functions for a while. A bridge's `setattr` would reach the module it wraps."""
-    before = {module: module.__dict__.get("forward") for module in forwards}
-    try:
-        for module, forward in forwards.items():
-            module.__dict__["forward"] = forward
-        yield
-    finally:
-        for module, earlier in before.items():
-            module.__dict__.pop("forward", None)
-            if earlier is not None:
-                module.__dict__["forward"] = earlier
+def _lock_of(model: nn.Module) -> RLock:
+    with _making_a_lock:
+        return _locks.setdefault(model, RLock())
 
 
 def _is_plumbing(hook: Callable[..., Any]) -> bool:
@@ -127,4 +172,4 @@ def _is_plumbing(hook: Callable[..., Any]) -> bool:
     if home == "transformer_lens.hook_points":  # add_hook's wrapper
         inner = inspect.getclosurevars(hook).nonlocals.get("hook")
         return getattr(inner, "__module__", None) == "transformer_lens.model_bridge.component_setup"
-    return home.startswith(("transformer_lens.model_bridge", "transformers.", "accelerate."))
+    return home.startswith(("transformer_lens.", "transformers.", "accelerate.", "metalocus."))

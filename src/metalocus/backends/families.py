@@ -1,49 +1,34 @@
-"""Which path a prompt takes. A family is listed here only once tests/model/test_families.py shows it exact."""
+"""What a short self-check cannot show of a family: the lengths past which its attention changes."""
 
-from collections.abc import Sequence
-from enum import StrEnum
+from typing import Any
 
-from metalocus.backends.backend import Backend
-from metalocus.sites import RESIDUAL_KINDS, kind_of
+from metalocus.sites import RESIDUAL_KINDS
 
-
-class Path(StrEnum):
-    TREE = "tree"
-    CACHED = "plain"
-    UNCACHED = "plain, without a key-value cache"
+# The hooks that fire on the tree, which has none between a block's projections and its heads' outputs.
+TREE_SITES = {*RESIDUAL_KINDS, "resid_pre", "resid_mid", "attn_out", "mlp_out", "attn.z", "mlp.post"}
+# Settings under which a token stops seeing all earlier ones alike, each a number of tokens.
+_WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "keep_window_size", "index_topk", "floor_scale")
 
 
-_TREE_FAMILIES = {
-    *("llama", "qwen2", "qwen3", "mistral", "mixtral", "phi3"),
-    *("gemma2", "gemma3_text", "gpt2", "gpt_neox", "opt"),
-}
-_CACHED_FAMILIES = _TREE_FAMILIES | {"bloom", "gpt_neo"}  # not MPT, whose 3.9 bridge ignores the cache
-# The hooks that fire on the tree, whose attention has none inside it.
-_TREE_SITES = {*RESIDUAL_KINDS, "resid_pre", "resid_mid", "attn_out", "mlp_out"}
+def full_attention_limit(config: Any) -> float:
+    """The longest text in which every token attends to every earlier one."""
+    config = config.get_text_config()
+    sizes = [getattr(config, name, None) for name in _WINDOWS]
+    return min((size for size in sizes if isinstance(size, int) and size > 0), default=float("inf"))
 
 
-def choose_path(backend: Backend, sites: Sequence[str], longest: int) -> Path:
-    """The fastest exact path for a text that may grow to `longest` tokens."""
-    if backend.foreign_hooks:  # a hook on resid[:, -1] must see the prompt as its author expects
-        return Path.UNCACHED
-    if not backend.is_bridge:
-        return Path.CACHED
-    config = backend.config
-    if backend.family not in _CACHED_FAMILIES or longest > _rope_limit(config):
-        return Path.UNCACHED
-    on_tree = (
-        backend.family in _TREE_FAMILIES
-        and longest <= (getattr(config, "sliding_window", None) or longest)
-        and getattr(config, "scale_attn_weights", True)
-        and not getattr(config, "scale_attn_by_inverse_layer_idx", False)
-        and all(kind_of(site) in _TREE_SITES for site in sites)
-    )
-    return Path.TREE if on_tree else Path.CACHED
-
-
-def _rope_limit(config: object) -> float:
+def stable_rotation_limit(config: Any) -> float:
     """The length past which longrope or dynamic scaling turns every earlier position differently."""
+    config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope.get("original_max_position_embeddings") or getattr(config, "original_max_position_embeddings", 0)
-    return getattr(config, "max_position_embeddings", 0) if rope.get("rope_type") == "dynamic" else float("inf")
+    limits = [float("inf")]
+    for own in [
+        rope,
+        *(part for part in rope.values() if isinstance(part, dict)),
+    ]:  # some have one for each kind of block
+        if own.get("rope_type") == "longrope":
+            name = "original_max_position_embeddings"
+            limits.append(own.get(name) or getattr(config, name, 0))
+        elif own.get("rope_type") == "dynamic":
+            limits.append(getattr(config, "max_position_embeddings", 0))
+    return min(limits)

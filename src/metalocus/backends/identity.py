@@ -44,8 +44,8 @@ class Identity:
 _known: WeakKeyDictionary[nn.Module, tuple[object, Identity]] = WeakKeyDictionary()
 
 
-def identify(backend: Backend, *, reuse: bool = False) -> Identity:
-    """With `reuse`, the last result stands while no weight, buffer or setting has changed and no user's code runs."""
+def identify(backend: Backend) -> Identity:
+    """The last result stands while no weight, buffer or setting has changed and no user's code runs."""
     weights = dict(backend.core.named_parameters())
     marks = {name: _mark(weight, backend) for name, weight in weights.items()}
     buffers = [_mark(buffer, backend) for buffer in backend.core.buffers()]
@@ -53,7 +53,7 @@ def identify(backend: Backend, *, reuse: bool = False) -> Identity:
     state = (marks, buffers, configuration, _switches(backend))
     users_code = _runs_users_code(backend)
     earlier_state, earlier = _known.get(backend.model, (None, None))
-    if reuse and earlier and earlier_state == state and not users_code:
+    if earlier and earlier_state == state and not users_code:
         return earlier
 
     # TransformerLens adds zero biases, and which ones depends on its version.
@@ -135,14 +135,10 @@ def _switches(backend: Backend) -> list[object]:
 
 def _runs_users_code(backend: Backend) -> bool:
     """Such code may read anything, so only running it shows what it does now."""
-    hooked_everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return bool(backend.foreign_hooks or hooked_everywhere) or not all(map(_has_librarys_forward, backend.modules))
-
-
-def _has_librarys_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward", type(module).forward)
-    home = getattr(getattr(forward, "func", forward), "__globals__", {})  # functools.wraps would forge __module__
-    return home.get("__name__", "").partition(".")[0] in _LIBRARIES
+    return backend.runs_users_code or any(
+        str(getattr(type(module).forward, "__module__", "")).partition(".")[0] not in _LIBRARIES
+        for module in backend.modules
+    )
 
 
 def _probe(backend: Backend, users_code: bool) -> list[list[float]] | None:

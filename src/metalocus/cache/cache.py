@@ -90,9 +90,12 @@ class Cache:
         return self._frame.copy()
 
     def resid(self, layer: int | str, *, position: str = "prompt") -> Float[Tensor, "question d_model"]:
-        """The activation at the last token of the `"prompt"` or of the `"answer"`, by block number or hook name."""
-        if not isinstance(position, str) or position not in ("prompt", "answer"):
-            raise InputError(f"position must be 'prompt' or 'answer', not {position!r}.")
+        """The activation at the last token of the `"prompt"`, `"answer"` or `"subject"`, by block or hook name.
+
+        The subject is where a question differs from the wording that most of its category share.
+        """
+        if not isinstance(position, str) or position not in ("prompt", "answer", "subject"):
+            raise InputError(f"position must be 'prompt', 'answer' or 'subject', not {position!r}.")
         return self.tensor(f"{position}/{self.site(layer)}")
 
     @property
@@ -100,10 +103,10 @@ class Cache:
         """The paper's equation 3: each head's mean attention within three tokens, over the whole prompt."""
         return self.tensor("attention/locality")
 
-    def direction(self, layer: int | str) -> Float[Tensor, " d_model"]:
-        """The Known mean minus the Unknown mean at the last prompt token."""
+    def direction(self, layer: int | str, *, position: str = "prompt") -> Float[Tensor, " d_model"]:
+        """The Known mean minus the Unknown mean, at a position as in `resid`."""
         labelled, known = self.labelled(least=1)
-        resid, first = labelled.resid(layer), torch.from_numpy(known)
+        resid, first = labelled.resid(layer, position=position), torch.from_numpy(known)
         return resid[first].mean(0) - resid[~first].mean(0)
 
     def __getitem__(self, selection: Any) -> "Cache":

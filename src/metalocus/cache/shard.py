@@ -39,6 +39,7 @@ SCHEMA = pa.schema(
         "token_entropy": pa.list_(pa.float32()),
     }
 )
+OPTIONAL = pa.schema({"subject_start": pa.int32(), "subject_stop": pa.int32()})  # format 1 has none of these
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,15 @@ from torch import Tensor
 
 from metalocus.console import printable
 from metalocus.engine.patterns import read_patterns
-from metalocus.engine.readout import attention_mass
 from metalocus.engine.session import Session
+from metalocus.engine.tiles import attention_mass
 from metalocus.errors import InputError, NotTestableError
 from metalocus.files import checked_path, write_atomically
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
-from metalocus.sites import checked_index
-from metalocus.text.render import Tokens, shared_length
+from metalocus.sites import Site, checked_index
+from metalocus.text.ids import as_ids
+from metalocus.text.render import Tokens
 from metalocus.views.attention import Folded, last_token_figure
 from metalocus.views.display import page_html, result_html
 
@@ -45,6 +46,8 @@ class Attention:
     """How many leading tokens belong to the prompt, not to the question."""
     versus: "Attention | None" = None
     """The second question, if there is one."""
+    group: str | None = None
+    """Which of a pair's two groups the question is of."""
 
     @property
     def frame(self) -> pd.DataFrame:
@@ -79,7 +82,8 @@ class Attention:
 
     def folded(self) -> list[Folded]:
         names = [f"{layer}.{head}" for layer, head in self.heads]
-        own = Folded.of(self.question, self.tokens, names, self.patterns.numpy(), self.shared)
+        title = f"{self.group.capitalize()}: {self.question}" if self.group else self.question
+        own = Folded.of(title, self.tokens, names, self.patterns.numpy(), self.shared)
         return [own] if self.versus is None else [own, *self.versus.folded()]
 
 
@@ -90,30 +94,41 @@ def show_attention(model: Any, question: Any, heads: Any = None, *, prompt: Prom
 
     Args:
         question: One question, or two to see side by side, such as a pair from `make_pairs`, which brings its prompt.
-        heads: (layer, head) pairs, such as `head_locality(cache).most_different`; a layer, for all its heads; or
+            A tensor of token ids is used exactly as given.
+        heads: `Site`s, a trace of heads or a circuit; (layer, head) pairs, such as
+            `head_locality(cache).most_different`; a layer, for all its heads; or
             `"most_local"`, `"most_global"` or `"most_different"`, judged on these questions alone. By default, the
             four heads in which the last token attends most to the question's words.
         prompt: Pass `cache.prompt` to see what a cache saw.
     """
-    texts = [q.text for q in as_questions([question] if isinstance(question, str) else question)]
+    origin = getattr(question, "origin", None)
+    with Session(model, origin.manifest.prompt if prompt is None and origin else prompt) as session:
+        texts, prompts = _encoded(session, question)
+        heads = getattr(heads, "most_different", heads)
+        listed = None if heads is None or isinstance(heads, str) else _listed(session, heads)
+        _check_size(session, prompts, len(listed) if listed else CHOSEN)
+        chosen = listed or _highest(session, prompts, heads)
+        by_layer = [[head for at, head in chosen if at == layer] for layer in range(session.backend.n_layers)]
+        views = []
+        for text, tokens, group in zip(texts, prompts, origin.names if origin else (None, None), strict=False):
+            kept = read_patterns(session, tokens, lambda layer, pattern: pattern[by_layer[layer]])
+            patterns = torch.stack([kept[layer][by_layer[layer].index(head)] for layer, head in chosen])
+            words = session.text.show(tokens, running=True)
+            views.append(Attention(text, chosen, words, patterns, session.n_shared(tokens), group=group))
+    return replace(views[0], versus=views[1] if len(views) > 1 else None)
+
+
+def _encoded(session: Session, question: Any) -> tuple[list[str], list[Tokens]]:
+    sides = [question] if isinstance(question, str | Tensor) else question
+    if isinstance(sides, list | tuple) and sides and all(isinstance(side, Tensor) for side in sides):
+        prompts = [session.checked_ids(as_ids(side)) for side in sides]
+        texts = [session.backend.tokenizer.decode(tokens.tolist()) for tokens in prompts]
+    else:
+        texts = [q.text for q in as_questions(sides)]
+        prompts = session.text.encode(texts[:2])
     if len(texts) > 2:
         raise InputError(f"show_attention takes one question or two, not {len(texts)}.")
-    if prompt is None and (origin := getattr(question, "origin", None)):
-        prompt = origin.manifest.prompt
-    session = Session(model, prompt)
-    prompts = session.text.encode(texts)
-    heads = getattr(heads, "most_different", heads)
-    listed = None if heads is None or isinstance(heads, str) else _listed(session, heads)
-    _check_size(session, prompts, len(listed) if listed else CHOSEN)
-    chosen = listed or _highest(session, prompts, heads)
-    by_layer = [[head for at, head in chosen if at == layer] for layer in range(session.backend.n_layers)]
-    views = []
-    for text, tokens in zip(texts, prompts, strict=True):
-        kept = read_patterns(session, tokens, lambda layer, pattern: pattern[by_layer[layer]])
-        patterns = torch.stack([kept[layer][by_layer[layer].index(head)] for layer, head in chosen])
-        words = session.text.show(tokens, running=True)
-        views.append(Attention(text, chosen, words, patterns, session.n_shared(tokens)))
-    return replace(views[0], versus=views[1] if len(views) > 1 else None)
+    return texts, prompts
 
 
 def _check_size(session: Session, prompts: list[Tokens], n_heads: int) -> None:
@@ -141,6 +156,10 @@ def _highest(session: Session, prompts: list[Tokens], ranking: str | None) -> li
 
 def _listed(session: Session, heads: Any) -> list[Head]:
     n_layers, n_heads = session.backend.n_layers, session.backend.n_heads
+    if hasattr(heads, "top") or hasattr(heads, "sites"):  # a trace or a circuit
+        heads = heads.top(CHOSEN) if hasattr(heads, "top") else [s for s in heads.sites if s.component == "head"]
+    if isinstance(heads, Site) or (isinstance(heads, list | tuple) and any(isinstance(head, Site) for head in heads)):
+        heads = list(dict.fromkeys(map(_as_head, [heads] if isinstance(heads, Site) else heads)))
     if not isinstance(heads, Iterable):
         return [(checked_index(heads, n_layers, "layer"), head) for head in range(n_heads)]
     listed = [heads] if isinstance(heads, tuple) and all(np.ndim(part) == 0 for part in heads) else list(heads)
@@ -149,11 +168,16 @@ def _listed(session: Session, heads: Any) -> list[Head]:
     return [(checked_index(layer, n_layers, "layer"), checked_index(head, n_heads, "head")) for layer, head in listed]
 
 
+def _as_head(site: Any) -> Any:
+    if isinstance(site, Site) and (site.component != "head" or site.unit is None):
+        raise InputError(f"{site} is not one attention head. Pass heads, such as trace(model, pairs, 'head').top(4).")
+    return (site.layer, site.unit) if isinstance(site, Site) else site
+
+
 def _ranking(session: Session, prompts: list[Tokens], name: str | None) -> Float[Tensor, "layer head"]:
     if name is None:
         tokens = prompts[0]
-        closing = shared_length(*(other[::-1] for other in session.text.encode(["A", "z"])))
-        words = slice(max(session.n_shared(tokens), 1), len(tokens) - closing)
+        words = slice(max(session.n_shared(tokens), 1), len(tokens) - session.text.frame[1])
         return torch.stack(read_patterns(session, tokens, lambda _, pattern: pattern[:, -1, words].sum(-1)))
     name = "most_" + name.replace(" ", "_").removeprefix("most_")
     if name not in RANKINGS:

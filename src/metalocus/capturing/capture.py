@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 from metalocus.sites import block_of, kind_of, residual_sites
+from metalocus.text.align import Subject, subjects
 from metalocus.text.render import Tokens
 from metalocus.workers import Workers
 
@@ -47,9 +49,8 @@ def capture(
         hooks: More sites to keep, as `"blocks.3.hook_mlp_out"`, or `"hook_mlp_out"` for that of every block.
         token_budget: Tokens in a batch. More is faster on a GPU; fewer take less memory, and lose less to a kill.
     """
-    return capture_with(
-        Workers(), Session(model, prompt, token_budget), as_questions(questions), path, max_new_tokens, hooks
-    )
+    with Session(model, prompt, token_budget) as session:
+        return capture_with(Workers(), session, as_questions(questions), path, max_new_tokens, hooks)
 
 
 def capture_with(
@@ -66,11 +67,10 @@ def capture_with(
     prompts = dict(zip(texts, session.text.encode(texts, room=max_new_tokens), strict=True))
     session.text.warn_if_thinking()
     if len(prompts) < len(texts) and workers.leads:
-        warn(
-            f"{len(texts) - len(prompts)} questions are repeats. The statistics count each row as a separate question."
-        )
+        warn(f"{len(texts) - len(prompts)} questions are repeats. The checks count each with its repeats as one.")
     manifest = manifest_of(session, observer.sites, max_new_tokens)
     if path is None:
+        observer = replace(observer, subjects=_subjects(session, questions, prompts))
         return Cache(Rows(manifest, list(_shards(observer, observer.plan(prompts), prompts, 0, workers))), questions)
 
     store = Store(path)
@@ -82,6 +82,8 @@ def capture_with(
             manifest, done = take_over(store, manifest, everything, partial(_ask_again, observer))
             store.write_questions(everything, None, manifest)
         manifest = workers.gather([manifest])[0]  # the leader's
+        found = workers.gather([_subjects(session, everything, prompts)] if workers.leads else [])[0]
+        observer = replace(observer, subjects=found)
         batches = workers.gather(_remaining(observer, prompts, done) if workers.leads else [])
         for shard in _shards(observer, workers.share(batches), prompts, len(prompts) - sum(map(len, batches)), workers):
             store.add(shard, manifest)
@@ -107,6 +109,14 @@ def _shards(
             for shard in observer.session.attempt(batch, lambda texts: observer(texts, prompts)):
                 yield shard
                 progress.update(len(shard.table))
+
+
+def _subjects(session: Session, questions: list[Question], prompts: dict[str, Tokens]) -> dict[str, Subject]:
+    """A category's wording is read from all of its `questions`, also those that this call does not ask."""
+    others = [question.text for question in questions if question.text not in prompts]
+    known = prompts | dict(zip(others, session.text.encode(others), strict=True))
+    found = subjects([known[q.text] for q in questions], [q.category for q in questions], session.text.frame)
+    return {question.text: subject for question, subject in zip(questions, found, strict=True)}
 
 
 def _ask_again(observer: Observer, text: str) -> list[Shard]:

@@ -12,18 +12,19 @@ from metalocus.engine.session import Session
 _confirmed: set[str] = set()  # each a witness with a model that repeated it
 
 
-def manifest_of(session: Session, sites: Sequence[str], max_new_tokens: int, *, quick: bool = False) -> Manifest:
+def manifest_of(session: Session, sites: Sequence[str], max_new_tokens: int) -> Manifest:
     backend, text = session.backend, session.text
-    identity = identify(backend, reuse=quick)
+    with session:
+        identity, rendering, stop_ids = identify(backend), text.digest, text.stop_ids
     return Manifest(
         model=backend.name,
         fingerprint=identity.fingerprint,
         dtype=str(backend.dtype).removeprefix("torch."),
         prompt=text.prompt,
         chat=text.chat,
-        rendering=text.digest,
+        rendering=rendering,
         max_new_tokens=max_new_tokens,
-        stop_ids=text.stop_ids,
+        stop_ids=stop_ids,
         sites=list(sites),
         user_hooks=backend.foreign_hooks,
         n_layers=backend.n_layers,

@@ -1,7 +1,7 @@
 """One batch of prompts in, one shard out."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -9,11 +9,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from metalocus.cache.shard import SCHEMA, Shard
+from metalocus.cache.shard import OPTIONAL, SCHEMA, Shard
 from metalocus.cache.store import key_of
-from metalocus.engine.decode import decode
-from metalocus.engine.readout import distribution
+from metalocus.engine.edits import Keep, Text
+from metalocus.engine.generation import Answer
+from metalocus.engine.metrics import Distribution
 from metalocus.engine.session import Session
+from metalocus.text.align import Subject
 from metalocus.text.render import Tokens
 
 TOP_TOKENS = 10
@@ -27,6 +29,7 @@ class Observer:
     Attributes:
         attention: Keep the locality scores.
         answer_states: Keep the sites at the answer's last token too.
+        subjects: By its text, each question's subject, at whose last token the sites are kept too.
         gate: Sees the prompts' half of a shard, and says which rows to answer.
     """
 
@@ -35,56 +38,74 @@ class Observer:
     max_new_tokens: int
     attention: bool = True
     answer_states: bool = True
+    subjects: Mapping[str, Subject] = field(default_factory=dict)
     gate: Callable[[Shard], Bool[np.ndarray, " question"]] | None = None
+
+    @property
+    def keep(self) -> Keep:
+        return Keep(self.sites, attention=self.attention, room=self.max_new_tokens)
 
     def plan(self, prompts: dict[str, Tokens]) -> list[list[str]]:
         """Batches of texts, the same for any order of the same texts. Long ones go first, to fail early if at all."""
         texts = sorted(prompts, key=lambda text: (-len(prompts[text]), text))
-        return self.session.batches(
-            texts, [self.session.cost(prompts[t], self.sites, self.max_new_tokens) for t in texts]
-        )
+        return self.session.batches(texts, [self.session.cost(Text(prompts[text]), self.keep) for text in texts])
 
     def __call__(self, texts: list[str], prompts: dict[str, Tokens]) -> Shard:
-        session, parts = self.session, []
-        tokens = [prompts[text] for text in texts]
-        for members, run in session.start(tokens, self.sites, room=self.max_new_tokens, attention=self.attention):
-            first = distribution(run.first.logits, top=TOP_TOKENS)
-            tensors = {f"prompt/{site}": state for site, state in run.first.states.items()}
-            tensors |= _summaries([run.first.states[site] for site in self.sites])
-            lengths, shared = [len(tokens[i]) for i in members], [session.n_shared(tokens[i]) for i in members]
-            if run.mass is not None:
-                tensors |= _locality(run.mass, lengths, shared)
-            session.check_finite(first.entropy, *tensors.values())
-            tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
-            columns = {
-                "key": [key_of(texts[i]) for i in members],
-                "prompt_ids": [tokens[i] for i in members],
-                "prompt_tokens": lengths,
-                "shared_tokens": shared,
-                "entropy": first.entropy.tolist(),
-                "varentropy": first.varentropy.tolist(),
-                "first_token": session.backend.tokenizer.batch_decode(first.top_ids[:, :1].tolist()),
-                "top_ids": first.top_ids.tolist(),
-                "top_logprob": first.top_logprob.tolist(),
-            }
-            wanted = self.gate(Shard(_table(columns), tensors)) if self.gate else None
-            answers = decode(session, run, first, self.max_new_tokens, wanted=wanted, keep_states=self.answer_states)
-            columns |= {
-                "answer": answers.text,
-                "stop": answers.stop,
-                "answer_tokens": answers.n_tokens,
-                "token_ids": answers.token_ids,
-                "token_logprob": answers.token_logprob,
-                "token_entropy": answers.token_entropy,
-            }
-            tensors |= {f"answer/{site}": state.cpu() for site, state in answers.states.items()}
-            parts.append(Shard(_table(columns), tensors))
-        joined = {name: torch.cat([part.tensors[name] for part in parts]) for name in parts[0].tensors}
-        return Shard(pa.concat_tables([part.table for part in parts]), joined)
+        session, tokens = self.session, [prompts[text] for text in texts]
+        subjects = [self.subjects[text] for text in texts] if self.subjects else []
+        kept = [(subject.stop - 1, -1) for subject in subjects] or [(-1,)] * len(texts)
+        batch = session.run([Text(own, kept=at) for own, at in zip(tokens, kept, strict=True)], self.keep)
+        logits = batch.logits()
+        first = Distribution.of(logits, TOP_TOKENS)
+        states = [batch.kept_of_each(site) for site in self.sites]
+        tensors = {f"prompt/{site}": state for site, state in zip(self.sites, states, strict=True)} | _summaries(states)
+        lengths, shared = list(map(len, tokens)), list(map(session.n_shared, tokens))
+        if subjects:
+            tensors |= {f"subject/{site}": batch.kept_of_each(site, 0) for site in self.sites}
+        if self.attention:
+            tensors |= _locality(batch.mass(), lengths, shared)
+        session.backend.check_finite(first.entropy, *tensors.values())
+        tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+        columns = {
+            "key": list(map(key_of, texts)),
+            "prompt_ids": tokens,
+            "prompt_tokens": lengths,
+            "shared_tokens": shared,
+            "entropy": first.entropy.tolist(),
+            "varentropy": first.varentropy.tolist(),
+            "first_token": session.text.show(first.top_ids[:, 0].tolist()),
+            "top_ids": first.top_ids.tolist(),
+            "top_logprob": first.top_logprob.tolist(),
+        }
+
+        if subjects:
+            columns |= {"subject_start": [s.start for s in subjects], "subject_stop": [s.stop for s in subjects]}
+
+        wanted = np.flatnonzero(self.gate(Shard(_table(columns), tensors))).tolist() if self.gate else range(len(texts))
+        generation = session.generate(self.sites if self.answer_states else ())
+        given = dict(zip(wanted, generation.add(batch, self.max_new_tokens, wanted, logits), strict=True))
+        del batch, logits
+        generation.finish()
+        answers = [given.get(row) or Answer(0, stop="length") for row in range(len(texts))]
+        columns |= {
+            "answer": [session.text.answer(answer.token_ids) for answer in answers],
+            "stop": [answer.stop for answer in answers],
+            "answer_tokens": [answer.n_tokens for answer in answers],
+            "token_ids": [answer.token_ids for answer in answers],
+            "token_logprob": [answer.token_logprob for answer in answers],
+            "token_entropy": [answer.token_entropy for answer in answers],
+        }
+        if generation.hooks:
+            joined = torch.stack([answer.state for answer in answers if answer.state is not None])
+            session.backend.check_finite(joined)
+            by_site = joined.cpu().split([state.shape[1] for state in states], dim=1)
+            tensors |= {f"answer/{site}": own.contiguous() for site, own in zip(self.sites, by_site, strict=True)}
+        return Shard(_table(columns), tensors)
 
 
 def _table(columns: dict[str, list]) -> pa.Table:
-    return pa.table(columns, schema=pa.schema([SCHEMA.field(name) for name in columns]))
+    fields = [SCHEMA.field(name) if name in SCHEMA.names else OPTIONAL.field(name) for name in columns]
+    return pa.table(columns, schema=pa.schema(fields))
 
 
 def _summaries(states: list[Float[Tensor, "question width"]]) -> dict[str, Float[Tensor, "question site"]]:

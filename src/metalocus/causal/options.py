@@ -29,7 +29,7 @@ def session_for(model: object, origins: Iterable[Manifest], prompt: Prompt | Non
     made = list({id(origin): origin for origin in origins}.values())
     session = Session(model, prompt if prompt is not None or not made else made[0].prompt, token_budget)
     for origin in made:
-        live = manifest_of(session, origin.sites, origin.max_new_tokens, quick=True)
+        live = manifest_of(session, origin.sites, origin.max_new_tokens)
         changed = changes_since(origin, live, session)
         if PROMPT in changed or TOKENIZER in changed:
             raise InputError(

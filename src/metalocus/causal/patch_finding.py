@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 
 from metalocus.analysis.result import blocks_in_words
+from metalocus.causal.scoring import ENTROPY, Scoring
 from metalocus.stats import LEVEL, Effect
+from metalocus.stats.recovery import ROUNDING
 from metalocus.views.interventions import PATCH
 
 MATCHED = "matched_unknown_donor"
 DONORS = ("unknown_donor", MATCHED)
 RIVALS = ("noise", *DONORS, "random_direction")  # a confidence signal must lower entropy more than each of these does
 FEWEST_PAIRS = 6  # with fewer, no two-sided test over pairs can reach 0.05
-ROUNDING = 1e-4  # nats; smaller changes are float32 noise, which a test must not count
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,27 @@ def headline(tests: pd.DataFrame) -> int:
     return int(patch.loc[beat_all or outcome.falls or informative or patch.index, "change"].idxmin())
 
 
-def change_of(row: pd.Series) -> Effect:
-    return Effect("change in nats", *(float(row[name]) for name in ("change", "low", "high", "p_adjusted")))
+def largest_change(tests: pd.DataFrame) -> int:
+    """For another metric than entropy, which may rise or fall: the best supported block that moves it most."""
+    patch, outcome = rows_of(tests, PATCH), Outcome.of(tests)
+    informative = patch.index[~patch["by_construction"]].tolist()
+    return int(patch.loc[outcome.falls + outcome.rises or informative or patch.index, "change"].abs().idxmax())
 
 
-def finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: float) -> str:
+def change_of(row: pd.Series, scoring: Scoring) -> Effect:
+    return Effect(
+        f"change in {scoring.unit or scoring.noun}",
+        *(float(row[name]) for name in ("change", "low", "high", "p_adjusted")),
+    )
+
+
+def finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: float, scoring: Scoring) -> str:
     patch, outcome = rows_of(tests, PATCH), Outcome.of(tests)
     top = patch.loc[layer]
-    words = [f"At block {layer} and α = {alpha:g}, a {names[0]} donor {_on_entropy(top, layer, outcome, names)}"]
-    if layer in outcome.falls:
+    words = [
+        f"At block {layer} and α = {alpha:g}, a {names[0]} donor {_on_metric(top, layer, outcome, names, scoring)}"
+    ]
+    if layer in outcome.falls and scoring is ENTROPY:
         words.append(_against_controls(beaten(tests, layer)))
     if not np.isnan(top["donor_wins"]):
         words.append(
@@ -82,30 +95,31 @@ def finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: floa
             f"{top['recipient_wins']:.0%}" + (": the patch transplants the answer." if top["donor_wins"] > 0.5 else ".")
         )
     if len(patch) > 1:
-        words.append(_over_blocks(patch, outcome))
+        words.append(_over_blocks(patch, outcome, scoring.noun))
     return " ".join(words)
 
 
-def _on_entropy(top: pd.Series, layer: int, outcome: Outcome, names: tuple[str, str]) -> str:
-    levels = f"from {top['baseline_entropy']:.2f} to {top['entropy']:.2f} nats"
-    evidence = f"{change_of(top)}; {top['pairs']} pairs"
+def _on_metric(top: pd.Series, layer: int, outcome: Outcome, names: tuple[str, str], scoring: Scoring) -> str:
+    before, after = top[["baseline_entropy", "entropy"] if scoring is ENTROPY else ["baseline", "value"]]
+    noun, levels = scoring.noun, f"from {before:.2f} to {after:.2f} {scoring.unit}".rstrip()
+    evidence = f"{change_of(top, scoring)}; {top['pairs']} pairs"
     if top["pairs"] < FEWEST_PAIRS:
-        return f"moves entropy {levels}. A test needs at least {FEWEST_PAIRS} pairs, and there are {top['pairs']}."
+        return f"moves {noun} {levels}. A test needs at least {FEWEST_PAIRS} pairs, and there are {top['pairs']}."
     if top["by_construction"]:
         return (
-            f"moves entropy {levels} ({evidence}). That is no finding: after the last block, a patch hands over the "
-            "donor's own distribution by construction. Patch an earlier block."
+            f"moves {noun} {levels} ({evidence}). That is no finding: what a patch does there, as after the last "
+            "block, follows by construction. Patch another block, or fewer tokens."
         )
     if top["p_adjusted"] > LEVEL:
-        return f"makes no detectable change to entropy ({levels}; {evidence})."
+        return f"makes no detectable change to {noun} ({levels}; {evidence})."
     if outcome.control is None:
-        return f"moves entropy {levels} ({evidence}). No {names[1]} donor ran as a control, so any donor might do that."
+        return f"moves {noun} {levels} ({evidence}). No {names[1]} donor ran as a control, so any donor might do that."
     if layer in outcome.falls:
-        return f"lowers entropy {levels} ({evidence})."
+        return f"lowers {noun} {levels} ({evidence})."
     if layer in outcome.rises:
-        return f"raises entropy {levels} ({evidence}), and by more than {outcome.control} does."
+        return f"raises {noun} {levels} ({evidence}), and by more than {outcome.control} does."
     return (
-        f"makes no detectable change to entropy that another donor would not: it goes {levels} ({evidence}), "
+        f"makes no detectable change to {noun} that another donor would not: it goes {levels} ({evidence}), "
         f"which is not shown to go beyond {outcome.control}."
     )
 
@@ -118,13 +132,14 @@ def _against_controls(beats: dict[str, bool]) -> str:
     return f"The fall is not shown to go beyond {lost}" + (f", though it goes beyond {won}." if won else ".")
 
 
-def _over_blocks(patch: pd.DataFrame, outcome: Outcome) -> str:
+def _over_blocks(patch: pd.DataFrame, outcome: Outcome, noun: str) -> str:
     informative = patch[~patch["by_construction"]]
     moves = {"falls": outcome.falls, "rises": outcome.rises}
     shown = " and ".join(f"{verb} at {blocks_in_words(blocks)}" for verb, blocks in moves.items() if blocks)
-    entropy = f"entropy {shown}, beyond {outcome.control}" if shown else "none is shown to matter for entropy"
+    effect = f"{noun} {shown}, beyond {outcome.control}" if shown else f"none is shown to matter for {noun}"
     takeover = blocks_in_words(informative.index[informative["donor_wins"] > 0.5])
-    words = f"Over {len(patch)} blocks, {entropy}; the donor's answer takes over at {takeover}."
+    words = f"Over {len(patch)} blocks, {effect}; the donor's answer takes over at {takeover}."
     if len(informative) < len(patch):
-        words += " The last block is left out: a patch there gives the donor's distribution by construction."
+        given = blocks_in_words(patch.index[patch["by_construction"]])
+        words += f" That leaves out {given}, where what a patch does follows by construction."
     return words

@@ -10,9 +10,11 @@ from plotly.graph_objects import Figure
 from scipy import stats
 
 from metalocus.analysis.result import Result
-from metalocus.causal.patch_finding import MATCHED, RIVALS, ROUNDING, change_of, finding, headline, rows_of
+from metalocus.causal.patch_finding import MATCHED, RIVALS, change_of, finding, headline, largest_change, rows_of
+from metalocus.causal.scoring import ENTROPY, Scoring
 from metalocus.errors import InputError
 from metalocus.stats import Effect, cell_means, paired_means, proportion_interval, ratio, seeded
+from metalocus.stats.recovery import ROUNDING
 from metalocus.views.interventions import PATCH, patch_curves_figure, patch_map_figure
 
 CONTROLS = ("noise", "unknown_donor", "matched_unknown_donor", "random_direction", "reverse", "norm_only")
@@ -31,21 +33,22 @@ class PatchSweep(Result):
     """The block that the finding is about: where entropy falls most, of those that beat the controls if any do.
     It is the model's last block only if no other was patched."""
     effect: Effect
-    """The mean change in entropy there, in nats."""
+    """The mean change in the metric there."""
     unavailable: tuple[str, ...]
     """The controls that these pairs could not supply."""
     notes: tuple[str, ...]
+    _scoring: Scoring
 
     def plot(self, layer: int | None = None) -> Figure:
         """One block's curves and controls; for several blocks, unless `layer` picks one, the map of all."""
         layers = self.tests["layer"].unique().tolist()
         if layer is None and len(layers) > 1:
-            return patch_map_figure(self.curves, self.tests)
+            return patch_map_figure(self.curves, self.tests, self._scoring.axis_title)
         layer = self.layer if layer is None else layer
         if layer not in layers:
             raise InputError(f"Layer {layer!r} was not patched. Choose from {layers}.")
         rows, curves, tests = (table[table["layer"] == layer] for table in (self.frame, self.curves, self.tests))
-        return patch_curves_figure(rows, curves, tests, self.pairs)
+        return patch_curves_figure(rows, curves, tests, self.pairs, self._scoring.axis_title)
 
 
 def summarise(
@@ -55,21 +58,30 @@ def summarise(
     names: tuple[str, str],
     notes: Sequence[str],
     seed: int,
+    *,
+    scoring: Scoring = ENTROPY,
+    by_construction: Sequence[int] | None = None,
 ) -> PatchSweep:
-    change = frame["entropy"] - frame["baseline_entropy"]
+    """Args: `by_construction` are the blocks whose patch can tell nothing; left out, the model's last."""
+    change = frame["entropy"] - frame["baseline_entropy"] if scoring is ENTROPY else frame["value"] - frame["baseline"]
     frame = frame.assign(change=change.mask(change.abs() < ROUNDING, 0.0))
     last = frame[frame["alpha"] == frame["alpha"].max()]
     ends = {
         condition: rows.pivot(index="pair", columns="layer", values="change")
         for condition, rows in last.groupby("condition", sort=False)
     }
+    units = pairs["unit"] if "unit" in pairs else pairs.index.to_series()  # format 1 stored none
+
+    def over_units(changes: pd.DataFrame) -> pd.DataFrame:
+        return paired_means(changes.groupby(units).mean().to_numpy(), seed=seed)
+
     parts = []
     for condition in (name for name in (PATCH, *CONTROLS) if name in ends):
         end = ends[condition]
         part = pd.DataFrame({"layer": end.columns, "condition": condition, "pairs": len(end)})
-        part = part.join(paired_means(end.to_numpy(), seed=seed).rename(columns={"mean": "change"}))
+        part = part.join(over_units(end).rename(columns={"mean": "change"}))
         if condition in RIVALS:
-            beyond = paired_means((ends[PATCH].loc[end.index] - end).to_numpy(), seed=seed)
+            beyond = over_units(ends[PATCH].loc[end.index] - end)
             part = part.join(beyond.add_prefix("beyond_").rename(columns={"beyond_mean": "beyond"}))
         described = [_describe(rows, seed) for _, rows in frame[frame["condition"] == condition].groupby("layer")]
         parts.append(part.join(pd.DataFrame(described)))
@@ -79,9 +91,10 @@ def summarise(
 
     gap = _donor_gap(last)
     tests["donor_gap"] = np.where(tests["condition"] == MATCHED, gap.mean(), np.nan)
-    final = frame["layer"][frame["hf_index"].isna()] if "hf_index" in frame else []  # the last block has no hf_index
-    tests["by_construction"] = tests["layer"].isin(final)
-    layer = headline(tests)
+    if by_construction is None:  # the last block has no hf_index
+        by_construction = frame["layer"][frame["hf_index"].isna()].tolist() if "hf_index" in frame else []
+    tests["by_construction"] = tests["layer"].isin(by_construction)
+    layer = headline(tests) if scoring is ENTROPY else largest_change(tests)
     top = rows_of(tests, PATCH).loc[layer]
     unavailable = tuple(name for name in controls if name not in ends)
     caveats = [
@@ -101,13 +114,14 @@ def summarise(
         )
     return PatchSweep(
         frame=frame,
-        finding=" ".join([finding(tests, layer, names, frame["alpha"].max()), *notes]),
+        finding=" ".join([finding(tests, layer, names, frame["alpha"].max(), scoring), *notes]),
         caveats=tuple(caveats),
         tests=tests,
         curves=curves,
         pairs=pairs,
         layer=layer,
-        effect=change_of(top),
+        effect=change_of(top, scoring),
+        _scoring=scoring,
         unavailable=unavailable,
         notes=tuple(notes),
     )
@@ -140,6 +154,7 @@ def _describe(rows: pd.DataFrame, seed: int) -> dict[str, float]:
     return wins | {
         "entropy": last["entropy"].mean(),
         "baseline_entropy": last["baseline_entropy"].mean(),
+        **{name: last[name].mean() for name in ("value", "baseline") if name in last},
         "spearman": stats.spearmanr(alphas, curve).statistic if moved else np.nan,
         "monotone_p": _monotone_p(curve, seed) if moved else 1.0,
         "slope": slopes.mean(),

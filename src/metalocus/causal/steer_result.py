@@ -9,10 +9,8 @@ from plotly.graph_objects import Figure
 from scipy import stats
 
 from metalocus.analysis.result import Result
-from metalocus.causal.patch_finding import ROUNDING
-from metalocus.questions.question import Question
-from metalocus.questions.repeats import units_of
 from metalocus.stats import LEVEL, Effect, Units, cell_means, paired_means
+from metalocus.stats.recovery import ROUNDING
 from metalocus.views.interventions import steer_figure
 
 
@@ -31,14 +29,11 @@ class SteerSweep(Result):
         return steer_figure(self.curves, int(self.frame["layer"].iloc[0]))
 
 
-def summarise(frame: pd.DataFrame, layer: int, seed: int, *, units: Units | None = None) -> SteerSweep:
-    """`units` has one for each question; by default they are found from the questions' text alone."""
+def summarise(frame: pd.DataFrame, layer: int, seed: int, units: Units) -> SteerSweep:
     change = frame["entropy"] - frame["baseline_entropy"]
     frame["change"] = change.mask(change.abs() < ROUNDING, 0.0)
     curves = cell_means(frame, ["draw", "strength"], ["entropy", "change", "p_gold", "top_changed"])
 
-    if units is None:
-        units = units_of([Question(text) for text in frame.groupby("row")["question"].first()])
     slopes = pd.DataFrame(_slopes(frame)).groupby(units).mean().to_numpy()
     test = paired_means(slopes[:, :1], seed=seed).iloc[0]
     effect = Effect("slope in nats", *(float(test[name]) for name in ("mean", "low", "high", "p")))

@@ -23,6 +23,6 @@ def read_patterns(
 
     hooks = [(name, reader(layer)) for layer, name in enumerate(pattern_hooks(backend))]
     with backend.evaluating():
-        forward(backend, torch.as_tensor(tokens, dtype=torch.long, device=backend.device)[None], hooks)
-    session.check_finite(*kept)
+        forward(backend, torch.as_tensor(tokens, dtype=torch.long, device=backend.device)[None], hooks=hooks)
+    backend.check_finite(*kept)
     return kept

@@ -1,8 +1,7 @@
-"""The plain path: the model's own attention and masks, on prompts of one length, so that nothing is padded."""
+"""The plain path: the model's own attention and masks, on texts of one length, so that nothing is padded."""
 
-from collections.abc import Iterator, Sequence
-from copy import copy
-from functools import partial
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,82 +11,112 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from metalocus.backends.backend import Backend, Hook
-from metalocus.engine.readout import Step, attention_mass, keep_states
-from metalocus.errors import InputError, ModelError
-from metalocus.sites import FINAL_NORM, resid_post
-from metalocus.text.render import Tokens
+from metalocus.engine.edits import Edit, Keep, Text, Trial
+from metalocus.engine.metrics import Metric, Targets, in_pieces
+from metalocus.engine.taps import Taps
+from metalocus.engine.tiles import attention_mass
+from metalocus.errors import ModelError
+from metalocus.sites import FINAL_NORM
+
+STRIDE = 256  # tokens of a long text that are run at once over a cache, which keeps memory linear in its length
 
 
 class PlainPass:
-    """A `Pass` for any model. Without `cached`, every step runs each row's whole text again."""
+    """Texts that have been run. Without `cached`, whatever follows runs each whole text again."""
 
     def __init__(
         self,
         backend: Backend,
-        prompts: Sequence[Tokens],
+        texts: Sequence[Text],
+        keep: Keep,
         *,
         prefix: "PlainPass | None",
         shared: int,
-        sites: Sequence[str],
-        attention: bool,
         cached: bool,
-        budget: int,
     ) -> None:
-        self.backend, self.shared, self.sites, self.budget = backend, shared, sites, budget
-        self.tokens = torch.as_tensor(np.stack(prompts), dtype=torch.long, device=backend.device)
-        self.rows = torch.arange(len(prompts), device=backend.device)
+        self.backend, self.texts = backend, texts
+        self.tokens = torch.as_tensor(
+            np.stack([text.tokens for text in texts]), dtype=torch.long, device=backend.device
+        )
+        n_rows, length = self.tokens.shape
         self.past = None
         if prefix is not None:
-            self.past = _fork(backend, prefix.past, self.rows * 0, shared)
+            self.past = backend.driver.fork_cache(prefix.past, self.tokens.new_zeros(n_rows), shared)
         elif cached:
-            self.past = _empty(backend, len(prompts))
-        masses: list[Tensor] = []
+            self.past = backend.driver.empty_cache(n_rows)
+        self.kept_starts = np.cumsum([0, *(len(text.kept) for text in texts)])
+        kept = np.concatenate([row * length + text.kept_tokens for row, text in enumerate(texts)])
+        taps = _taps(backend, [text.edits for text in texts], length, keep.hooks, kept)
 
-        def keep_mass(pattern: Tensor) -> None:
-            masses.append(attention_mass(pattern).to(backend.device))
+        self._masses = [prefix.mass()[..., :shared].expand(-1, n_rows, -1, -1, -1)] if prefix and keep.attention else []
+        n_read, logits = max(text.n_read for text in texts), []
+        stride = STRIDE if cached else length
+        for start in range(shared, length, stride):
+            by_block: list[Tensor] = []
 
-        self.first = self._step(shared, [(name, keep_mass) for name in pattern_hooks(backend)] if attention else [])
-        self.mass = rearrange(masses, "layer two row head pos -> two row layer head pos") if attention else None
+            def keep_mass(pattern: Tensor, into: list[Tensor] = by_block) -> None:
+                into.append(attention_mass(pattern).to(backend.device))
 
-    def advance(self, rows: Int[Tensor, " live"], tokens: Int[Tensor, " live"]) -> Step:
-        length = self.tokens.shape[1]
-        if len(rows) < len(self.rows):
-            kept = torch.searchsorted(self.rows, rows)
-            self.rows, self.tokens, self.past = rows, self.tokens[kept], _fork(self.backend, self.past, kept, length)
-        self.tokens = torch.cat([self.tokens, tokens[:, None]], dim=1)
-        return self._step(0 if self.past is None else length, [])
+            hooks = [(name, keep_mass) for name in pattern_hooks(backend)] if keep.attention else []
+            so_far = self.tokens[:, : start + stride]
+            logits = [*logits[-n_read:], forward(backend, so_far, taps, self.past, start, n_read, hooks)]
+            self._masses += [rearrange(by_block, "layer two row head pos -> two row layer head pos")] if hooks else []
+        taps.check_all_kept()
+        self.kept, self._logits = taps.kept, torch.cat(logits, dim=1)[:, -n_read:]
 
-    def branch(
-        self, rows: Int[np.ndarray, " leaf"], layers: Int[np.ndarray, " leaf"], states: Float[Tensor, "leaf d_model"]
-    ) -> Iterator[Float[Tensor, "some vocab"]]:
-        length = self.tokens.shape[1]
+    def mass(self) -> Float[Tensor, "2 text layer head pos"]:
+        return torch.cat(self._masses, dim=-1)
+
+    def cost(self, trial: Trial) -> int:
+        return max(2, self.tokens.shape[1] // 4, self.tokens.shape[1] - self._start(trial))
+
+    def read(self, trials: Sequence[Trial], metric: Metric, targets: Targets) -> Float[Tensor, "read ..."]:
+        """The metric at each token that the trials read, in order."""
+        together = defaultdict(list)
+        for number, trial in enumerate(trials):
+            alone = number if self.backend.runs_users_code else None
+            together[bool(trial.edits), self._start(trial), self.texts[trial.text].n_read, alone].append(number)
+        own_targets = targets.split([self.texts[trial.text].n_read for trial in trials])
+        values: dict[int, Tensor] = {}
+        for (edited, start, n_read, _), numbers in together.items():
+            rows = self.tokens.new_tensor([trials[number].text for number in numbers])
+            if edited:
+                taps = _taps(self.backend, [trials[number].edits for number in numbers], self.tokens.shape[1])
+                past = self.backend.driver.fork_cache(self.past, rows, start) if start else None
+                logits = forward(self.backend, self.tokens[rows], taps, past, start, n_read).flatten(0, 1)
+            else:
+                logits = self._logits[rows, -n_read:].flatten(0, 1)
+            about = torch.cat([own_targets[number] for number in numbers])
+            read = in_pieces(metric.of_all_logits, logits, about)
+            values.update(zip(numbers, read.split(n_read), strict=True))
+        return torch.cat([values[number] for number in range(len(trials))])
+
+    def _start(self, trial: Trial) -> int:
+        text = self.texts[trial.text]
+        return 0 if self.past is None else min([len(text) - text.n_read, *(edit.tokens.start for edit in trial.edits)])
+
+
+class Cohort:
+    """A `Decoder` for some texts of one pass, which no other can join."""
+
+    def __init__(self, run: PlainPass, texts: Sequence[int], hooks: Sequence[str]) -> None:
+        self.backend, self.hooks = run.backend, hooks
+        self.tokens, self.past, self.edits = run.tokens, run.past, [text.edits for text in run.texts]
+        self.retain(texts)
+
+    def retain(self, staying: Sequence[int]) -> list[int]:
+        rows = self.tokens.new_tensor(staying)
+        self.tokens, self.edits = self.tokens[rows], [self.edits[row] for row in staying]
+        if self.past is not None:
+            self.past = self.backend.driver.fork_cache(self.past, rows, self.tokens.shape[1])
+        return list(staying)
+
+    def step(self, tokens: Int[np.ndarray, " row"]) -> tuple[Float[Tensor, "row vocab"], dict[str, Tensor]]:
+        self.tokens = torch.cat([self.tokens, self.tokens.new_tensor(tokens)[:, None]], dim=1)
+        n_rows, length = self.tokens.shape
+        taps = _taps(self.backend, self.edits, length, self.hooks, np.arange(1, n_rows + 1) * length - 1)
         start = 0 if self.past is None else length - 1
-        size = 1 if self.backend.foreign_hooks else max(1, self.budget // max(length, 8))
-
-        def write(leaves: slice, offset: int, resid: Tensor) -> Tensor:
-            resid = resid.clone()
-            resid[leaves, -1] = states[offset:][leaves].to(resid)
-            return resid
-
-        for offset in range(0, len(rows), size):
-            part = layers[offset : offset + size]
-            index = torch.as_tensor(rows[offset : offset + size], device=self.backend.device)
-            hooks: list[tuple[str, Hook]] = [
-                (resid_post(layer), partial(write, slice(*np.searchsorted(part, [layer, layer + 1])), offset))
-                for layer in np.unique(part)
-            ]
-            yield forward(self.backend, self.tokens[index], hooks, _fork(self.backend, self.past, index, start), start)
-
-    def _step(self, start: int, hooks: list[tuple[str, Hook]]) -> Step:
-        rows, new = self.tokens[:, start:].shape
-        last = torch.arange(1, rows + 1, device=self.backend.device) * new - 1
-        states: dict[str, Tensor] = {}
-        logits = forward(
-            self.backend, self.tokens, hooks + keep_states(self.sites, states, rows * new, last), self.past, start
-        )
-        if silent := [site for site in self.sites if site not in states]:
-            raise InputError(f"The hook {silent[0]} is not called in this model's forward pass, so it cannot be kept.")
-        return Step(logits, states)
+        return forward(self.backend, self.tokens, taps, self.past, start)[:, 0], taps.kept
 
 
 def pattern_hooks(backend: Backend) -> list[str]:
@@ -100,44 +129,31 @@ def pattern_hooks(backend: Backend) -> list[str]:
 
 
 def forward(
-    backend: Backend, tokens: Int[Tensor, "row pos"], hooks: list[tuple[str, Hook]], past: Any = None, start: int = 0
-) -> Float[Tensor, "row vocab"]:
-    """The last token's logits, from the model's own head. `past` holds the tokens before `start`."""
-    mask = torch.ones_like(tokens)
-    if not backend.is_bridge:
-        options = {"attention_mask": mask[:, start:], "past_kv_cache": past}
-    else:
-        options = {"attention_mask": mask, "output_attentions": False, "use_cache": past is not None}
-        if past is not None:
-            options["past_key_values"] = past
-    only_last: list[tuple[str, Hook]] = [] if backend.foreign_hooks else [(FINAL_NORM, lambda normed: normed[:, -1:])]
-    with backend.hooked(hooks + only_last):
-        return backend.model(tokens[:, start:], **options)[:, -1].to(backend.device)
+    backend: Backend,
+    tokens: Int[Tensor, "row pos"],
+    taps: Taps | None = None,
+    past: Any = None,
+    start: int = 0,
+    n_read: int = 1,
+    hooks: Sequence[tuple[str, Hook]] = (),
+) -> Float[Tensor, "row read vocab"]:
+    """The last tokens' logits, from the model's own head. `past` holds the tokens before `start`."""
+    hooks = list(hooks)
+    if taps is not None:
+        numbers = np.arange(taps.n_tokens).reshape(len(tokens), -1)
+        hooks += taps.over(numbers[:, start : tokens.shape[1]].ravel()).hooks(taps.names)
+    if not backend.runs_users_code:
+        hooks.append((FINAL_NORM, lambda normed: normed[:, -n_read:]))
+    with backend.hooked(hooks):
+        return backend.driver.forward(tokens, past, start)[:, -n_read:].to(backend.device)
 
 
-def _empty(backend: Backend, rows: int) -> Any:
-    if backend.is_bridge:
-        from transformers import DynamicCache
-
-        return DynamicCache()  # bare, so that sliding-window layers keep every token and can be cut back
-    from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
-
-    return TransformerLensKeyValueCache.init_cache(backend.model.cfg, backend.device, rows)
-
-
-def _fork(backend: Backend, past: Any, rows: Int[Tensor, " row"], length: int) -> Any:
-    """A new key-value cache with the first `length` tokens of these rows."""
-    if past is None or length == 0:
-        return None
-    if backend.is_bridge:
-        fork = _empty(backend, len(rows))
-        for number, layer in enumerate(past.layers):
-            fork.update(*(x[rows.to(x.device), :, :length] for x in (layer.keys, layer.values)), number)
-        return fork
-    fork = copy(past)
-    fork.entries = [
-        type(entry)(*(x[rows.to(x.device), :length] for x in (entry.past_keys, entry.past_values)))
-        for entry in past.entries
-    ]
-    fork.previous_attention_mask = past.previous_attention_mask[rows, :length]
-    return fork
+def _taps(
+    backend: Backend, edits: Sequence[Sequence[Edit]], length: int, hooks: Sequence[str] = (), kept: Any = ()
+) -> Taps:
+    """Tokens are numbered row by row."""
+    taps, positions = Taps(len(edits) * length, backend.device, hooks, kept), np.arange(length)
+    for row, own in enumerate(edits):
+        for edit in own:
+            taps.write(edit, row * length + positions, positions)
+    return taps

@@ -1,21 +1,22 @@
-"""Running prompts in batches: the token budget, the shared prefix and the choice of path."""
+"""One model and one prompt, for as long as their owner likes: planning batches, running them, and the shared prefix."""
 
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from metalocus.backends.backend import Backend
-from metalocus.backends.families import Path, choose_path
-from metalocus.backends.linear import fast_linear
+from metalocus.engine.batch import Batch, Pass
+from metalocus.engine.edits import Keep, Text
+from metalocus.engine.generation import Generation
 from metalocus.engine.plain import PlainPass
-from metalocus.engine.readout import Pass
+from metalocus.engine.routes import Route, Router
 from metalocus.engine.tree import TreePass
-from metalocus.errors import ModelError, checked_count
+from metalocus.errors import InputError, ModelError, checked_count
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
@@ -23,26 +24,65 @@ from metalocus.text.render import Renderer, Tokens, shared_length
 
 T = TypeVar("T")
 R = TypeVar("R")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad alloc")
 
 
 class Session:
-    """One model and one prompt, for the length of one call."""
+    """Each step holds the model's lock, so other threads wait their turn; `with session:` holds it throughout.
+
+    The prefix is run once and kept, so the model must not be changed while a session lives.
+    """
 
     def __init__(self, model: Any, prompt: Prompt | None, token_budget: int | None = None) -> None:
         self.backend = Backend(model)
-        self.text = Renderer(self.backend.text_model, prompt)
+        with self.backend.lock:
+            self.text = Renderer(self.backend.text_model, prompt)
         self.budget = _budget(self.backend) if token_budget is None else checked_count(token_budget, "token_budget")
-        self._prefixes: dict[tuple[Path, bool], Any] = {}
+        self.router = Router(self.backend)
+        self._prefixes: dict[tuple[Route, bool], Any] = {}
         self._shrunk = 1.0  # the share of a planned batch that memory allows
+
+    def __enter__(self) -> Self:
+        self.backend.lock.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.backend.lock.release()
+
+    def run(self, texts: Sequence[Text], keep: Keep) -> Batch:
+        """Run `texts`, in as few passes as their routes allow."""
+        groups: dict[tuple[Route, int], list[int]] = defaultdict(list)
+        with self.backend.evaluating():
+            for number, text in enumerate(texts):
+                route = self.router.choose(keep.hooks, len(text) + keep.room)
+                apart = number if self.backend.runs_users_code else 0 if route is Route.TREE else len(text)
+                groups[route, apart].append(number)
+            passes = [
+                (members, self._pass(route, [texts[number] for number in members], keep))
+                for (route, _), members in groups.items()
+            ]
+        return Batch(self.backend, texts, passes, self._wave_size)
+
+    def generate(self, hooks: Sequence[str] = ()) -> Generation:
+        """An iterator over new tokens, to which batches that kept `hooks` can be added at any time."""
+        return Generation(self.backend, self.text, hooks)
+
+    def checked_ids(self, ids: Tokens) -> Tokens:
+        n_ctx, size = self.backend.n_ctx, self.backend.d_vocab
+        if len(ids) > n_ctx:
+            raise InputError(f"There are {len(ids):,} tokens, and the context length is {n_ctx:,}. Give fewer.")
+        if ids.min() < 0 or ids.max() >= size:
+            raise InputError(f"Token ids must be from 0 to {size - 1}. Use this model's own tokenizer.")
+        return ids
 
     def n_shared(self, prompt: Tokens) -> int:
         """How many of the prompt's tokens are the prefix's. The last never is."""
         return shared_length(prompt[:-1], self.text.prefix)
 
-    def cost(self, prompt: Tokens, sites: Sequence[str], room: int) -> int:
-        """The tokens whose keys and values a batch must hold for this prompt."""
-        on_tree = choose_path(self.backend, sites, len(prompt) + room) is Path.TREE
-        return len(prompt) + room - (self.n_shared(prompt) if on_tree else 0)
+    def cost(self, text: Text, keep: Keep) -> int:
+        """The tokens whose keys and values a batch must hold for this text."""
+        on_tree = self.router.choose(keep.hooks, len(text) + keep.room) is Route.TREE
+        return len(text) + keep.room - (self._reusable(text) if on_tree else 0)
 
     def batches(self, items: Sequence[T], costs: Sequence[int]) -> list[list[T]]:
         """Consecutive runs of `items` whose number times their largest cost fits the budget."""
@@ -64,7 +104,7 @@ class Session:
                 parts += [part[len(part) // 2 :], part[: len(part) // 2]]
                 continue
             try:
-                with self.backend.evaluating(), fast_linear(self.backend):
+                with self.backend.evaluating():
                     result = work(part)
             except (RuntimeError, MemoryError) as error:
                 if not _out_of_memory(error):
@@ -83,61 +123,51 @@ class Session:
             self._shrunk = min(self._shrunk, len(part) / len(batch)) / 2
             parts.append(part)
 
-    def start(
-        self, prompts: Sequence[Tokens], sites: Sequence[str], *, room: int = 0, attention: bool = False
-    ) -> Iterator[tuple[list[int], Pass]]:
-        """Run `prompts`, in as few groups as their paths allow. Yields each group's indices and its pass."""
-        groups: dict[tuple[Path, int], list[int]] = defaultdict(list)
-        for index, prompt in enumerate(prompts):
-            path = choose_path(self.backend, sites, len(prompt) + room)
-            groups[path, index if self.backend.foreign_hooks else 0 if path is Path.TREE else len(prompt)].append(index)
-        for (path, _), members in groups.items():
-            group = [prompts[index] for index in members]
-            shared = 0 if path is Path.UNCACHED else min(map(self.n_shared, group))
-            prefix = self._prefix(path, attention) if shared else None
-            run = self._pass(path, group, room, prefix=prefix, shared=shared, sites=sites, attention=attention)
-            if prefix is not None and run.mass is not None:
-                run.mass = torch.cat([prefix.mass[..., :shared].expand(-1, len(group), -1, -1, -1), run.mass], dim=-1)
-            yield members, run
+    @property
+    def _wave_size(self) -> int:
+        """Tokens in the blocks at once. A CPU is fastest while their activations stay in its cache."""
+        return max(8, self.budget // 4 if self.backend.device.type == "cpu" else self.budget)
 
-    def _prefix(self, path: Path, attention: bool) -> Any:
-        if (path, attention) not in self._prefixes:
-            self._prefixes[path, attention] = self._pass(
-                path, [self.text.prefix], 0, prefix=None, shared=0, sites=(), attention=attention
+    def _reusable(self, text: Text) -> int:
+        """The tokens that a text takes from the prefix; none if they are too few to be worth running it."""
+        count = min(self.n_shared(text.tokens), text.untouched)
+        return count if 2 * count >= len(self.text.prefix) else 0
+
+    def _pass(self, route: Route, texts: list[Text], keep: Keep) -> Pass:
+        shared = [0 if route is Route.UNCACHED else self._reusable(text) for text in texts]
+        if route is Route.TREE:
+            prefix = self._prefix(route, attention=True) if any(shared) else None
+            return TreePass(self.backend, texts, keep, prefix=prefix, shared=shared, wave_size=self._wave_size)
+        prefix = self._prefix(route, attention=keep.attention) if min(shared) else None
+        return PlainPass(self.backend, texts, keep, prefix=prefix, shared=min(shared), cached=route is Route.CACHED)
+
+    def _prefix(self, route: Route, *, attention: bool) -> Any:
+        if (route, attention) not in self._prefixes:
+            texts, keep = [Text(self.text.prefix)], Keep(attention=attention)
+            self._prefixes[route, attention] = (
+                TreePass(self.backend, texts, keep, prefix=None, shared=[0], wave_size=self._wave_size)
+                if route is Route.TREE
+                else PlainPass(self.backend, texts, keep, prefix=None, shared=0, cached=True)
             )
-        return self._prefixes[path, attention]
-
-    def _pass(self, path: Path, prompts: list[Tokens], room: int, **options: Any) -> Pass:
-        if path is Path.TREE:
-            return TreePass(self.backend, prompts, room=room, budget=self.budget, **options)
-        return PlainPass(self.backend, prompts, cached=path is Path.CACHED, budget=self.budget, **options)
-
-    def check_finite(self, *tensors: Float[Tensor, "..."]) -> None:
-        if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
-            raise ModelError(
-                f"{self.backend.name} gave NaN or infinite values in {self.backend.dtype}, so nothing from this batch was "
-                "kept. Load it with dtype='float32' (or 'bfloat16' in place of float16), and check its weights and "
-                "any hooks."
-            )
+        return self._prefixes[route, attention]
 
 
 def to_tokens(model: Any, question: str | Question, prompt: Prompt | None = None) -> Int[Tensor, "1 pos"]:
     """The exact input that metalocus gives `model` for `question`."""
-    backend = Backend(model)
-    (tokens,) = Renderer(backend.text_model, prompt).encode([q.text for q in as_questions([question])])
-    return torch.from_numpy(tokens).long()[None].to(backend.device)
+    with Session(model, prompt) as session:
+        (tokens,) = session.text.encode([q.text for q in as_questions([question])])
+    return torch.from_numpy(tokens).long()[None].to(session.backend.device)
 
 
 def _budget(backend: Backend) -> int:
     """Tokens in a batch. It depends on the device's size, not on what is free, so a resumed run repeats its batches."""
     if backend.device.type != "cuda":
         return 4096
-    per_token = (
-        backend.dtype.itemsize * backend.d_model * (2 * backend.n_layers + 40)
-    )  # keys, values and one block's work
-    return int(min(32768, max(1024, torch.cuda.get_device_properties(backend.device).total_memory / 8 // per_token)))
+    per_token = 4 * backend.d_model * (2 * backend.n_layers + 40)  # float32 keys and values, and one block's work
+    allowed = torch.cuda.get_device_properties(backend.device).total_memory / 8
+    return int(min(32768, max(1024, allowed // per_token)))
 
 
 def _out_of_memory(error: Exception) -> bool:
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
+    message = str(error).lower()
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in message for words in _OUT_OF_MEMORY)

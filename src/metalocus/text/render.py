@@ -67,6 +67,12 @@ class Renderer:
         return a[: shared_length(a, b)]
 
     @cached_property
+    def frame(self) -> tuple[int, int]:
+        """How many tokens the prompt puts before any question, and how many after it."""
+        a, b = self._tokenize(["A", "z"])
+        return len(self.prefix), shared_length(a[::-1], b[::-1])
+
+    @cached_property
     def digest(self) -> str:
         """A hash of one fixed question's tokens, which changes with the tokenizer or its chat template."""
         return xxhash.xxh3_64_hexdigest(self._tokenize(["Who?"])[0].tobytes())

@@ -37,7 +37,7 @@ COLOURS = {
 
 
 def patch_curves_figure(
-    rows: pd.DataFrame, curves: pd.DataFrame, tests: pd.DataFrame, pairs: pd.DataFrame
+    rows: pd.DataFrame, curves: pd.DataFrame, tests: pd.DataFrame, pairs: pd.DataFrame, change: str
 ) -> go.Figure:
     """The paper's figure 5, for one block: the curve over single pairs, and the conditions side by side."""
     titles = [
@@ -89,16 +89,16 @@ def patch_curves_figure(
     for column, name, dash in (("p_donor", "donor's token", "solid"), ("p_recipient", "recipient's token", "dash")):
         line(figure, patch["alpha"], patch[column], name, INK, band=_band(patch, column), dash=dash, row=2, col=2)
     for row in (1, 2):
-        axes(figure, "α, the donor's share", CHANGE, row=row)
-    axes(figure, f"{CHANGE}; pairs in brackets", "", col=2)
+        axes(figure, "α, the donor's share", change, row=row)
+    axes(figure, f"{change}; pairs in brackets", "", col=2)
     axes(figure, "α, the donor's share", "Mean probability", row=2, col=2)
     return figure.update_yaxes(autorange="reversed", row=1, col=2).update_yaxes(rangemode="tozero", row=2, col=2)
 
 
-def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame) -> go.Figure:
+def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame, change: str) -> go.Figure:
     """Several blocks: the layer × alpha map, each condition by layer, and where the donor's answer takes over."""
     alpha = curves["alpha"].max()
-    titles = ["Mean change in entropy", f"The conditions at α = {alpha:g}", "Whose first token is on top"]
+    titles = [change, f"The conditions at α = {alpha:g}", "Whose first token is on top"]
     figure = panels(titles, height=480, horizontal_spacing=0.11, column_widths=[0.27, 0.43, 0.3])
     grid = curves[curves["condition"] == PATCH].pivot(index="layer", columns="alpha", values="change")
     figure.add_heatmap(
@@ -107,8 +107,8 @@ def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame) -> go.Figure:
         z=grid.to_numpy(),
         colorscale=DIVERGING,
         zmid=0,
-        colorbar={"x": 0.21, "thickness": 10, "title_text": "nats"},
-        hovertemplate="block %{y}, α = %{x}: %{z:.3f} nats<extra></extra>",
+        colorbar={"x": 0.21, "thickness": 10},
+        hovertemplate="block %{y}, α = %{x}: %{z:.3f}<extra></extra>",
     )
     for condition, rows in tests.groupby("condition", sort=False):
         band, name = (rows["low"], rows["high"]), str(condition)
@@ -130,7 +130,7 @@ def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame) -> go.Figure:
         line(figure, patch["layer"], patch[column], name, INK, band=_band(patch, column), dash=dash, col=3)
     rule(figure, 0, col=2)
     axes(figure, "α, the donor's share", "Block")
-    axes(figure, "Block", CHANGE, col=2)
+    axes(figure, "Block", change, col=2)
     axes(figure, "Block", "Share of pairs", col=3)
     return figure.update_yaxes(range=[-0.02, 1.02], col=3)
 

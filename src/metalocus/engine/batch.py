@@ -1,0 +1,160 @@
+"""Texts that have been run once, and can now be read, edited and differentiated."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from metalocus.backends.backend import Backend
+from metalocus.engine.edits import Edit, Text, Trial
+from metalocus.engine.metrics import LOGITS, Metric
+from metalocus.engine.plain import PlainPass
+from metalocus.engine.tree import TreePass
+
+Pass = TreePass | PlainPass
+Values = Float[Tensor, "trial ..."]
+
+
+class Batch:
+    """Args: `passes` each come with the numbers of their texts, as one batch may need several paths."""
+
+    def __init__(
+        self, backend: Backend, texts: Sequence[Text], passes: Sequence[tuple[list[int], Pass]], wave_size: int
+    ) -> None:
+        self.backend, self.texts, self.passes, self.wave_size = backend, texts, passes, wave_size
+        self._homes = {text: (run, place) for members, run in passes for place, text in enumerate(members)}
+        self._order = np.argsort(np.concatenate([members for members, _ in passes]))
+
+    def kept(self, hook: str, text: int) -> Float[Tensor, "kept width"]:
+        run, place = self._homes[text]
+        return run.kept[hook][run.kept_starts[place] : run.kept_starts[place + 1]]
+
+    def kept_of_each(self, hook: str, which: int = -1) -> Float[Tensor, "text width"]:
+        """One of each text's kept tokens; by default the last."""
+        rows = [(run, run.kept_starts[:-1] if which >= 0 else run.kept_starts[1:]) for _, run in self.passes]
+        return torch.cat([run.kept[hook][starts + which] for run, starts in rows])[self._order]
+
+    def mass(self) -> Float[Tensor, "2 text layer head pos"]:
+        """Each token's attention within the paper's window and on the first token, padded on the right."""
+        longest, masses = max(map(len, self.texts)), [run.mass() for _, run in self.passes]
+        padded = [torch.nn.functional.pad(mass, (0, longest - mass.shape[-1])) for mass in masses]
+        return torch.cat(padded, dim=1)[:, self._order]
+
+    def logits(self) -> Float[Tensor, "text vocab"]:
+        """Of the token after each text. Each must read only its last."""
+        return self.measure([Trial(text) for text in range(len(self.texts))], LOGITS)
+
+    def measure(self, trials: Sequence[Trial], metric: Metric) -> Values:
+        """The metric of each trial, summed over the tokens that its text reads."""
+        numbers, values = [], []
+        with self.backend.evaluating():
+            for run, wave in self._waves(trials, self.wave_size):
+                numbers += wave
+                values.append(self._read(run, [trials[number] for number in wave], metric))
+        return torch.cat(values)[np.argsort(numbers)]
+
+    def compare(self, trials: Sequence[Trial], metric: Metric) -> tuple[Values, Values]:
+        """The metric of each trial, and what it would be without the edits.
+
+        In half precision the rounding of one batch shape differs from another's by as much as many effects. So there
+        each baseline is a twin in the same wave, whose edits are at the same places and change nothing.
+        """
+        if self.backend.dtype == torch.float32:
+            plain, which = _twins([replace(trial, edits=()) for trial in trials])
+            unedited = self.measure(plain, metric)[which]
+            values, edited = unedited.clone(), [number for number, trial in enumerate(trials) if trial.edits]
+            if edited:
+                values[edited] = self.measure([trials[number] for number in edited], metric)
+            return values, unedited
+        numbers, values, baselines = [], [], []
+        with self.backend.evaluating():
+            for run, wave in self._waves(trials, self.wave_size // 2):
+                edited = [trials[number] for number in wave]
+                twins, which = _twins(edited)
+                both = self._read(run, edited + twins, metric)
+                numbers += wave
+                values.append(both[: len(edited)])
+                baselines.append(both[len(edited) :][which])
+        return torch.cat(values)[np.argsort(numbers)], torch.cat(baselines)[np.argsort(numbers)]
+
+    def scaled(self, edits: Sequence[Edit], factor: float) -> list[Edit]:
+        """Additions, times a factor. In float32, where no twin is needed, adding nothing is no edit at all."""
+        if factor == 0 and self.backend.dtype == torch.float32:
+            return []
+        return [Edit(edit.component, edit.layer, edit.tokens, factor * edit.value, edit.units, True) for edit in edits]
+
+    def gradients(
+        self, trials: Sequence[Trial], places: Sequence[Sequence[Edit]], metric: Metric
+    ) -> Iterator[tuple[int, list[Float[Tensor, "output token width"]]]]:
+        """Each trial's number, with the gradient of each of the metric's outputs at each of its `places`.
+
+        A zero is added at each place, and only those zeros are differentiated, so the weights gain no gradient.
+        """
+
+        def with_edits(trial: Trial, edits: Sequence[Edit]) -> Trial:
+            return replace(trial, edits=[*trial.edits, *edits])
+
+        placed = list(map(with_edits, trials, places))
+        for run, wave in self._waves(placed, self.wave_size // 4):  # a backward pass holds every block's work
+            with self.backend.evaluating(), torch.enable_grad():
+                zeros = [[edit.emptied() for edit in places[number]] for number in wave]
+                inputs = [edit.value.requires_grad_() for own in zeros for edit in own]
+                values = self._read(
+                    run, [with_edits(trials[n], own) for n, own in zip(wave, zeros, strict=True)], metric
+                )
+                outputs = values.reshape(len(wave), -1).sum(0)
+                by_output = [
+                    torch.autograd.grad(output, inputs, retain_graph=number < len(outputs), materialize_grads=True)
+                    for number, output in enumerate(outputs, 1)
+                ]
+            found = map(torch.stack, zip(*by_output, strict=True))
+            for number, own in zip(wave, zeros, strict=True):
+                yield number, [next(found) for _ in own]
+
+    def _waves(self, trials: Sequence[Trial], size: int) -> Iterator[tuple[Pass, list[int]]]:
+        """The trials' numbers in groups of about `size` tokens. Those that start at the same block go together."""
+        by_pass: dict[Pass, list[int]] = {run: [] for _, run in self.passes}
+        first_blocks = [min((edit.layer for edit in trial.edits), default=self.backend.n_layers) for trial in trials]
+        for number in np.lexsort(([trial.text for trial in trials], first_blocks)).tolist():
+            by_pass[self._homes[trials[number].text][0]].append(number)
+        for run, numbers in by_pass.items():
+            wave, total = list[int](), 0
+            for number in numbers:
+                cost = run.cost(self._in_its_pass(trials[number]))
+                if wave and total + cost > size:
+                    yield run, wave
+                    wave, total = [], 0
+                wave.append(number)
+                total += cost
+            if wave:
+                yield run, wave
+
+    def _read(self, run: Pass, trials: list[Trial], metric: Metric) -> Values:
+        counts = [self.texts[trial.text].n_read for trial in trials]
+        targets = [
+            trial.target + offset for trial, count in zip(trials, counts, strict=True) for offset in range(count)
+        ]
+        device = self.backend.device
+        values = run.read(list(map(self._in_its_pass, trials)), metric, torch.as_tensor(targets, device=device))
+        if len(values) == len(trials):
+            return values
+        owners = torch.as_tensor(np.repeat(np.arange(len(trials)), counts), device=device)
+        return values.new_zeros(len(trials), *values.shape[1:]).index_add(0, owners, values)
+
+    def _in_its_pass(self, trial: Trial) -> Trial:
+        return Trial(self._homes[trial.text][1], trial.edits, trial.target)
+
+
+def _twins(trials: Sequence[Trial]) -> tuple[list[Trial], list[int]]:
+    """The distinct trials that change nothing at these trials' places, and which of them is each one's."""
+    numbers: dict[object, int] = {}
+    twins, which = list[Trial](), []
+    for trial in trials:
+        places = (trial.text, trial.target, *((edit.hook, edit.tokens) for edit in trial.edits))
+        which.append(numbers.setdefault(places, len(twins)))
+        if which[-1] == len(twins):
+            twins.append(replace(trial, edits=[edit.emptied() for edit in trial.edits]))
+    return twins, which
