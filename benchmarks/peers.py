@@ -68,3 +68,52 @@ def generate_lens(model, tokenizer, prompts, new_tokens):
         out = model.generate(tokens, max_new_tokens=new_tokens, do_sample=False, verbose=False)
         answers.append(tokenizer.decode(out[0, tokens.shape[1] :], skip_special_tokens=True).strip())
     return answers
+
+
+def patch_heads_by_hand(model, clean, corrupted, columns, by_position):
+    """The fastest use of TransformerLens that we could write: a block's heads as one batch, started at that block,
+    with two columns unembedded, and no work for tokens before the first that differs."""
+    n_layers, n_heads, (n_pairs, length) = model.cfg.n_layers, model.cfg.n_heads, clean.shape
+    _, sources = model.run_with_cache(clean, names_filter=lambda name: name.endswith("hook_z"), logits_to_keep=1)
+    logits, targets = model.run_with_cache(corrupted, names_filter=lambda n: "resid_pre" in n, logits_to_keep=1)
+    readers = model.W_U.T[columns[:, 0]] - model.W_U.T[columns[:, 1]]
+    first = int((clean != corrupted).any(0).nonzero()[0])
+    places = range(first, length) if by_position else [slice(None)]
+    unpatched = logits[:, -1].gather(1, columns).diff().neg().mean().item()
+    values = torch.full((n_layers, n_heads, length if by_position else 1), unpatched)
+    for layer in range(n_layers):
+        name, start = f"blocks.{layer}.attn.hook_z", targets[f"blocks.{layer}.hook_resid_pre"].repeat(n_heads, 1, 1)
+        for place in places:
+
+            def patch(z, hook, source=sources[name], place=place):
+                for head, rows in enumerate(z.split(n_pairs)):
+                    rows[:, place, head] = source[:, place, head]
+                return z
+
+            with model.hooks([(name, patch)]):
+                resid = start
+                for block in model.blocks[layer:]:
+                    resid = block(resid)[0]
+            differences = (model.ln_final(resid[:, -1]).view(n_heads, n_pairs, -1) * readers).sum(-1)
+            values[layer, :, place if by_position else 0] = differences.mean(1)
+    return values
+
+
+def generate_by_hand(plain, tokenizer, prompts, new_tokens):
+    """A greedy loop over transformers' cache that drops finished rows, without `generate`'s bookkeeping."""
+    batch = tokenizer.pad({"input_ids": [p[0].tolist() for p in prompts]}, return_tensors="pt").to(plain.device)
+    tokens, mask, past, answers = batch.input_ids, batch.attention_mask, None, [[] for _ in prompts]
+    positions, rows = (mask.cumsum(1) - 1).clamp(min=0), torch.arange(len(prompts))
+    for _ in range(new_tokens):
+        out = plain(tokens, attention_mask=mask, position_ids=positions, past_key_values=past, logits_to_keep=1)
+        chosen, past = out.logits[:, -1].argmax(-1), out.past_key_values
+        going = (chosen != tokenizer.eos_token_id).cpu()
+        for row, token in zip(rows[going].tolist(), chosen[going].tolist(), strict=True):
+            answers[row].append(token)
+        if not going.any():
+            break
+        if not going.all():
+            past.batch_select_indices(going.nonzero()[:, 0])
+        rows, tokens, positions = rows[going], chosen[going, None], positions[going, -1:] + 1
+        mask = torch.nn.functional.pad(mask[going], (0, 1), value=1)
+    return [answer.strip() for answer in tokenizer.batch_decode(answers, skip_special_tokens=True)]

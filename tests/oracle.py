@@ -65,3 +65,80 @@ def locality(patterns, start=0):
     """Equation 3 as the paper writes it, over the rows from `start` on."""
     size = patterns.shape[-1]
     return sum(patterns[..., i, max(0, i - 3) : i + 4].sum(-1) for i in range(start, size)) / (size - start)
+
+
+HEAD_OUTPUTS = ("o_proj", "c_proj", "dense", "out_proj")
+NEURON_OUTPUTS = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out")
+
+
+class Sites:
+    """Plain PyTorch hooks at each component of an `Oracle`'s model."""
+
+    def __init__(self, oracle):
+        self.model, self.blocks = oracle.model, oracle.blocks
+        self.n_heads = self.model.config.num_attention_heads
+
+    def place(self, component, layer):
+        """A module, and whether the activation is its input."""
+        block = self.blocks[layer]
+        if component.startswith("resid"):
+            return block, component == "resid_pre"
+        in_attention = component in ("head", "attn_out")
+        modules = {
+            name: module
+            for name, module in block.named_modules()
+            if name.split(".")[-1] in (HEAD_OUTPUTS if in_attention else NEURON_OUTPUTS)
+            and ("att" in name) == in_attention
+        }
+        if component.endswith("out") and hasattr(block, "post_feedforward_layernorm"):
+            return (block.post_attention_layernorm if in_attention else block.post_feedforward_layernorm), False
+        return next(iter(modules.values()), None) or block.mlp, component in ("head", "neuron")
+
+    @torch.no_grad()
+    def run(self, tokens, *visits):
+        """Log-probabilities at each token. A visit is (component, layer, function of the [pos, width] activation)."""
+        handles = []
+        for component, layer, function in visits:
+            module, is_input = self.place(component, layer)
+
+            def through(value, function=function):
+                first = value[0] if isinstance(value, tuple | list) else value
+                edited = first.reshape(len(tokens), -1).clone()
+                function(edited)
+                edited = edited.reshape(first.shape)
+                return (edited, *value[1:]) if isinstance(value, tuple | list) else edited
+
+            handles.append(
+                module.register_forward_pre_hook(lambda _m, inputs, f=through: f(inputs))
+                if is_input
+                else module.register_forward_hook(lambda _m, _i, output, f=through: f(output))
+            )
+        try:
+            return self.model(tokens[None], use_cache=False).logits[0].double().log_softmax(-1)
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def read(self, tokens, component, layer):
+        seen = []
+        self.run(tokens, (component, layer, seen.append))
+        return seen[0]
+
+    def columns(self, component, unit, width):
+        size = width // self.n_heads if component == "head" else 1
+        return slice(None) if unit is None else slice(unit * size, (unit + 1) * size)
+
+    def patch(self, source, component, layer, unit, counterparts):
+        """A visit that writes the source's activation, where `counterparts` maps each token to the source's."""
+        given = self.read(source, component, layer)
+        columns = self.columns(component, unit, given.shape[1])
+
+        def write(activation):
+            for token, counterpart in counterparts.items():
+                activation[token, columns] = given[counterpart, columns]
+
+        return component, layer, write
+
+
+def entropy(logp):
+    return -(logp.exp() * logp).sum(-1).item()

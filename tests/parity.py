@@ -1,11 +1,14 @@
 """Assertions that metalocus equals the oracle."""
 
+from itertools import product
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import metalocus as ml
-from tests.oracle import locality
+from tests.oracle import Sites, entropy, locality
 
 QUESTIONS = [
     "Who?",
@@ -57,3 +60,40 @@ def assert_patch_is_exact(model, oracle, prompt, layers="all", **options):
         )
         assert row.entropy == pytest.approx(expected.entropy, abs=1e-4)
         assert row.p_donor == pytest.approx(expected.logp[donor.logp.argmax()].exp().item(), abs=1e-4)
+
+
+COMPONENTS = ("resid_pre", "resid_post", "attn_out", "mlp_out", "head", "neuron")
+# Token ids, each with its alignment written out: the source's token for each of the target's, and those that differ.
+ALIGNED = [
+    ([5, 9, 20, 31, 40, 44], [5, 9, 21, 31, 41, 44], {0: 0, 1: 1, 2: 2, 3: 3, 4: 4, 5: 5}, [2, 4]),
+    ([5, 9, 50, 51, 52, 40, 44], [5, 9, 60, 61, 40, 44], {0: 0, 1: 1, 2: 3, 3: 4, 4: 5, 5: 6}, [2, 3]),
+    ([5, 70, 40, 44], [5, 80, 81, 82, 40, 44], {0: 0, 3: 1, 4: 2, 5: 3}, [3]),
+]
+ID_PAIRS = [(torch.tensor(source), torch.tensor(target)) for source, target, *_ in ALIGNED]
+
+
+def counterparts_of(row, positions):
+    _, _, aligned, differing = ALIGNED[row.pair]
+    tokens = {"all": aligned, "differing": differing}[positions] if pd.isna(row.position) else [row.position]
+    return {token: aligned[token] for token in tokens}
+
+
+def assert_trace_is_exact(model, oracle, *, family=None, components=COMPONENTS, checked=4):
+    """For each component and form of positions, the cells that move most and some random ones."""
+    sites = Sites(oracle)
+    for component, positions in product(components, ("last", "all", "each", "differing", [0, -2])):
+        if (family, component) == ("mixtral", "neuron"):
+            with pytest.raises(ml.MetalocusError, match="mixture of experts"):
+                ml.trace(model, ID_PAIRS, component)
+            continue
+        layers = [1] if component == "neuron" else "all"
+        frame = ml.trace(model, ID_PAIRS, component, layers=layers, positions=positions).frame
+        largest = frame.loc[(frame.value - frame.target).abs().nlargest(2).index]
+        for row in pd.concat([largest, frame.sample(checked - 2, random_state=0)]).itertuples():
+            source, target = ID_PAIRS[row.pair]
+            unit = None if pd.isna(row.unit) else row.unit
+            patch = sites.patch(source, component, row.layer, unit, counterparts_of(row, positions))
+            assert row.value == pytest.approx(entropy(sites.run(target, patch)[-1]), abs=1e-4), (component, row)
+        assert (row.source, row.target) == pytest.approx(
+            [entropy(sites.run(x)[-1]) for x in (source, target)], abs=1e-4
+        )

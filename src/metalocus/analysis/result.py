@@ -14,17 +14,12 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Result:
+class Shown:
     """A tidy `frame`, a `finding` in words, the `caveats` on it, and a figure."""
 
     frame: pd.DataFrame
     finding: str
-    caveats: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "finding", Sentence(self.finding[:]))
-        object.__setattr__(self, "caveats", tuple(Sentence(caveat[:]) for caveat in self.caveats))
+    caveats: tuple[str, ...]
 
     def plot(self) -> "Figure":
         raise NotImplementedError
@@ -41,6 +36,19 @@ class Result:
 
     def _repr_html_(self) -> str:
         return self.html()
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Result(Shown):
+    """A result that is worked out at once."""
+
+    frame: pd.DataFrame
+    finding: str
+    caveats: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "finding", Sentence(self.finding[:]))
+        object.__setattr__(self, "caveats", tuple(Sentence(caveat[:]) for caveat in self.caveats))
 
 
 def runs_of(blocks: Iterable[int]) -> list[list[int]]:

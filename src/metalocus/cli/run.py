@@ -31,6 +31,7 @@ def run(
     hooks: Annotated[str | None, Option(help="More sites to keep, such as hook_mlp_out,hook_attn_out.")] = None,
     pairs: Annotated[str, Option(help="How many pairs to patch, or a file of pairs.")] = "100",
     layers: Annotated[str | None, Option(help="Blocks to patch, such as 19,20, or 'all'. [default: 20]")] = None,
+    trace_pairs: Annotated[int | None, Option(help="How many of the pairs to trace; 0 for none. [default: 20]")] = None,
     coverage: Annotated[float | None, Option(help="Fit abstainers to answer this share of questions.")] = None,
     risk: Annotated[float | None, Option(help="Fit abstainers to be wrong in at most this share of answers.")] = None,
     device: Device = None,
@@ -48,6 +49,8 @@ def run(
     out = out or Path("runs") / re.sub(r"[^\w.-]", "_", f"{Path(model).name}-{Path(questions).stem}")
     if study := run_study(Options(**flags), out):
         typer.echo("\n\n".join(map(str, ["", study.cache, *study.claims])))
+        if not isinstance(study.replay.stream, str):
+            typer.echo(f"\nWhere the effect travels:\n  {study.replay.stream}\n  {study.replay.carriers}")
         if len(methods := study.methods):
             typer.echo(f"\nAbstainers, fitted on one half and tested on the other:\n{methods.to_string(index=False)}")
         typer.echo(f"\nWrote {out / 'report.html'}, with results.json and cache/ beside it.")

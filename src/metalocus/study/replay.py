@@ -3,7 +3,9 @@
 A new stage is a field of `Replay` with a default, a row of `STAGES`, and a call of `stages.run` in `intervene`.
 """
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,16 @@ from metalocus.causal.options import session_for
 from metalocus.causal.pairs import Pairs, find_pairs
 from metalocus.causal.patch import ALPHAS, patch_with
 from metalocus.causal.patch_result import CONTROLS, PatchSweep, summarise
+from metalocus.causal.trace_result import Trace
+from metalocus.engine.session import Session
 from metalocus.errors import warn
 from metalocus.study.experiments import attempt
 from metalocus.study.stages import Plan, Stage, Stages, read_stages
+from metalocus.study.tracing import USUAL_TRACED, pack_trace, trace_heads, trace_stream, unpack_trace
 from metalocus.views.attention import Folded
 from metalocus.workers import Workers
+
+NOT_TRACED = "No trace was made. It needs the model, and --trace-pairs above 0."
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Replay:
 
     patch: PatchSweep | str = "No patching was stored here. `metalocus run` does it."
     heads: list[Folded] = field(default_factory=list)
+    stream: Trace | str = NOT_TRACED
+    carriers: Trace | str = NOT_TRACED
 
     @classmethod
     def load(cls, folder: Path) -> tuple["Replay", Plan | None]:
@@ -56,6 +65,8 @@ def _unpack_heads(_frame: pd.DataFrame, about: Any, _seed: int) -> list[Folded]:
 STAGES = {
     "patch": Stage("replay.parquet", _pack_patch, _unpack_patch),
     "heads": Stage("heads.parquet", _pack_heads, _unpack_heads),
+    "stream": Stage("trace-stream.parquet", pack_trace, unpack_trace),
+    "carriers": Stage("trace-heads.parquet", pack_trace, unpack_trace),
 }
 
 
@@ -66,12 +77,13 @@ def intervene(
     workers: Workers,
     pairs: Pairs | int,
     layers: object = None,
+    n_traced: int = USUAL_TRACED,
     seed: int = 0,
     token_budget: int | None = None,
     folder: Path | None = None,
     plan: Plan | None = None,
 ) -> Replay:
-    """Patch `pairs`, or up to that many from the cache, and read the attention of the shortest.
+    """Patch `pairs`, or up to that many from the cache, trace the first `n_traced`, and read the attention of the shortest.
 
     With a run's `folder` and `plan`, each stage is stored there, and one that is there already is not repeated.
     """
@@ -94,5 +106,16 @@ def intervene(
             return []
         return view.folded()
 
+    def traced(trace: Callable[[Workers, Session, Pairs, int], Trace]) -> Trace | str:
+        if isinstance(found, str) or not n_traced:
+            return found if isinstance(found, str) else NOT_TRACED
+        return trace(workers, session, Pairs(found[:n_traced]), seed)
+
     stages = Stages(STAGES, workers, folder, plan)
-    return Replay(patch=stages.run("patch", patch, layers=layers), heads=stages.run("heads", heads))
+    with session:
+        return Replay(
+            patch=stages.run("patch", patch, layers=layers),
+            heads=stages.run("heads", heads),
+            stream=stages.run("stream", partial(traced, trace_stream), pairs=n_traced),
+            carriers=stages.run("carriers", partial(traced, trace_heads), pairs=n_traced),
+        )

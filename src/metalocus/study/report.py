@@ -12,7 +12,7 @@ from plotly.graph_objects import Figure
 
 from metalocus.abstain.evaluation import Evaluation
 from metalocus.analysis.groups import checked_cache
-from metalocus.analysis.result import Result
+from metalocus.analysis.result import Shown
 from metalocus.cache.cache import Cache
 from metalocus.cache.store import key_of
 from metalocus.causal.pairs import USUAL_PAIRS, as_pairs
@@ -22,7 +22,7 @@ from metalocus.study.experiments import Observations, observe
 from metalocus.study.replay import Replay, intervene
 from metalocus.study.verdicts import Claim, judge
 from metalocus.views.abstention import abstention_figure, reliability_figure
-from metalocus.views.attention import last_token_figure
+from metalocus.views.attention import HeadPicker, last_token_figure
 from metalocus.views.display import render
 from metalocus.workers import Workers
 
@@ -33,7 +33,7 @@ def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = No
     """Run the study on `cache` and write it as one HTML file that works offline.
 
     Args:
-        model: Adds patching and attention heads. Without it, the fifth claim is not testable.
+        model: Adds patching, traces and attention heads. Without it, the fifth claim is not testable.
         pairs: To patch; by default, `make_pairs(cache)`.
     """
     checked_cache(cache)
@@ -58,6 +58,7 @@ class Section:
     figures: Sequence[Figure] = ()
     caveats: Sequence[str] = ()
     table: pd.DataFrame | None = None
+    picker: HeadPicker | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ class Study:
             _section("probes", "Linear probes", seen.probes),
             self._abstention(),
             _section("patching", "5. Patching", self.replay.patch),
+            _section("stream", "Where the effect travels", self.replay.stream),
+            _section("carriers", "The heads that carry it", self.replay.carriers),
         ]
         page = render(
             "report.html",
@@ -126,6 +129,8 @@ class Study:
             "probes": _record(seen.probes, "frame"),
             "abstention": {method: _record(result, "frame") for method, result in seen.abstention.items()},
             "patching": _record(self.replay.patch, "layer", "tests", "curves"),
+            "stream": _record(self.replay.stream, "cells"),
+            "carriers": _record(self.replay.carriers, "cells"),
         }
         results = {
             "format": FORMAT,
@@ -184,13 +189,13 @@ def cache_record(cache: Cache) -> dict[str, Any]:
     return counts | made
 
 
-def _section(id: str, title: str, result: Result | str) -> Section:
+def _section(id: str, title: str, result: Shown | str) -> Section:
     if isinstance(result, str):
         return Section(id, title, f"Not testable. {result}")
-    return Section(id, title, result.finding, [result.plot()], result.caveats)
+    return Section(id, title, result.finding, [result.plot()], result.caveats, picker=getattr(result, "picker", None))
 
 
-def _record(result: Result | str, *names: str) -> dict[str, Any]:
+def _record(result: Shown | str, *names: str) -> dict[str, Any]:
     if isinstance(result, str):
         return {"not_testable": result}
     parts = {name: getattr(result, name) for name in ("finding", "caveats", *names)}

@@ -13,7 +13,7 @@ from metalocus.cache.cache import Cache
 from metalocus.cache.store import Store, key_of
 from metalocus.capturing.capture import capture_with, with_stored_gold
 from metalocus.causal.pairs import Pairs, as_pairs
-from metalocus.causal.patch import checked_layers
+from metalocus.causal.patch import patched_layers
 from metalocus.engine.session import Session
 from metalocus.errors import InputError, StoreError, checked_count, checked_fraction, warn
 from metalocus.files import claimed
@@ -24,6 +24,7 @@ from metalocus.study.folder import RESULTS, cache_hash, make_way, open_run, read
 from metalocus.study.replay import intervene
 from metalocus.study.report import Study
 from metalocus.study.stages import Plan
+from metalocus.study.tracing import USUAL_TRACED
 from metalocus.workers import Workers
 
 
@@ -44,6 +45,7 @@ class Options:
     hooks: str | None
     pairs: str
     layers: str | None
+    trace_pairs: int | None
     coverage: float | None
     risk: float | None
     device: str | None
@@ -69,6 +71,9 @@ def run_study(options: Options, out: Path) -> Study | None:
         if options.pairs.lstrip("-").isdecimal()
         else as_pairs(options.pairs)
     )
+    n_traced = (
+        USUAL_TRACED if options.trace_pairs is None else checked_count(options.trace_pairs, "--trace-pairs", least=0)
+    )
     prompt, layers = _prompt(options.prompt), _layers(options.layers)
     targets = {
         name: checked_fraction(value, f"--{name}", closed=name == "coverage")
@@ -84,7 +89,7 @@ def run_study(options: Options, out: Path) -> Study | None:
         options.model, device=device, dtype=options.dtype, revision=options.revision, device_map=options.device_map
     )
     session = Session(model, prompt, options.token_budget)
-    checked_layers(layers, session.backend.n_layers)
+    patched_layers(layers, session.backend.n_layers)
     if not isinstance(pairs, int):
         session.text.encode([question.text for pair in pairs for question in pair])
     hooks = options.hooks.split(",") if options.hooks else []
@@ -102,6 +107,7 @@ def run_study(options: Options, out: Path) -> Study | None:
             workers=workers,
             pairs=pairs,
             layers=layers,
+            n_traced=n_traced,
             seed=seed,
             token_budget=options.token_budget,
             folder=out,

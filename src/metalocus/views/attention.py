@@ -1,5 +1,7 @@
 """Attention of a few heads on one or two questions: a Plotly heatmap, and circuitsvis's head view."""
 
+import gzip
+from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,6 +38,25 @@ class Folded:
             "tokens": self.tokens,
             "attentionHeadNames": self.heads,
         }
+
+
+@dataclass(frozen=True)
+class HeadPicker:
+    """Many heads' patterns on two questions, of which a page shows the one that was last clicked."""
+
+    sides: Sequence[Folded]
+    first: str
+
+    def props(self) -> dict[str, object]:
+        """Each weight is a byte, on a square-root scale so that small ones keep their detail."""
+
+        def packed(patterns: np.ndarray) -> str:
+            return b64encode(
+                gzip.compress(np.round(255 * np.sqrt(patterns)).astype(np.uint8).tobytes(), mtime=0)
+            ).decode()
+
+        sides = [{"tokens": side.tokens, "packed": packed(side.patterns)} for side in self.sides]
+        return {"heads": self.sides[0].heads, "first": self.first, "sides": sides}
 
 
 def last_token_figure(sides: Sequence[Folded]) -> go.Figure:

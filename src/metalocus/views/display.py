@@ -20,7 +20,7 @@ import pandas as pd
 from markupsafe import Markup
 from plotly.graph_objects import Figure
 
-from metalocus.views.attention import Folded
+from metalocus.views.attention import Folded, HeadPicker
 
 _BUNDLES = {"plotly": "package_data/plotly.min.js", "circuitsvis": "dist/cdn/iife.js"}
 
@@ -29,8 +29,17 @@ def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(**context)
 
 
-def result_html(finding: str, figure: Figure, caveats: Sequence[str], heads: Sequence[Folded] = ()) -> str:
-    return render("result.html", finding=finding, figure=figure, caveats=caveats, heads=heads)
+def result_html(
+    finding: str,
+    figure: Figure,
+    caveats: Sequence[str],
+    heads: Sequence[Folded] = (),
+    picker: HeadPicker | None = None,
+    table: pd.DataFrame | None = None,
+) -> str:
+    return render(
+        "result.html", finding=finding, figure=figure, caveats=caveats, heads=heads, picker=picker, table=table
+    )
 
 
 def page_html(title: str, fragment: str) -> str:

@@ -1,0 +1,94 @@
+"""What `trace` returns. Neurons give millions of cells, so each table is made when it is first asked for."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from metalocus.analysis.result import Shown
+from metalocus.causal.scoring import CUSTOM, SCORINGS
+from metalocus.causal.spots import Position
+from metalocus.causal.trace_data import TraceData
+from metalocus.causal.trace_finding import agreement_of, finding, gap_test, site_of
+from metalocus.console import Sentence
+from metalocus.errors import InputError, checked_count
+from metalocus.sites import COMPONENTS, Site
+from metalocus.stats import Effect
+from metalocus.views.attention import Folded, HeadPicker
+from metalocus.views.display import result_html
+from metalocus.views.traces import trace_figure
+
+
+class Trace(Shown):
+    def __init__(self, data: TraceData, patterns: Sequence[Folded] = (), notes: tuple[str, ...] = ()) -> None:
+        self.data, self.patterns, self._notes = data, patterns, notes
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:  # type: ignore[override]
+        """A row for each pair and cell: the metric's `value` after the patch, and on the `source` and `target`."""
+        return self.data.frame()
+
+    @cached_property
+    def cells(self) -> pd.DataFrame:
+        """Means over pairs. `recovered` is 0 for no effect and 1 for the whole gap, from `low` to `high`."""
+        return self.data.cells()
+
+    @cached_property
+    def finding(self) -> str:  # type: ignore[override]
+        return Sentence(finding(self.data, self.cells, SCORINGS.get(self.data.metric, CUSTOM)))
+
+    @property
+    def caveats(self) -> tuple[str, ...]:  # type: ignore[override]
+        words = ["Intervals are from resampling pairs, and tests from flipping their signs, corrected over all cells."]
+        if count := int(self.cells["by_construction"].sum()):
+            words.append(
+                f"{count} cells are true by construction, and left out of the finding: the stream after the last block "
+                "at the last token, in the first block at the tokens that differ, or at all tokens at once."
+            )
+        if self.data.metric == "entropy":
+            words.append(
+                "A patch can lower entropy by moving an answer or by moving confidence. To tell which, trace Known → "
+                "Known and Unknown → Unknown pairs on the same cells."
+            )
+        return tuple(map(Sentence, (*words, *self._notes)))
+
+    @property
+    def gap(self) -> Effect:
+        """The metric's mean on the sources minus that on the targets."""
+        return gap_test(self.data.gaps, self.data.units, self.data.seed)
+
+    @property
+    def agreement(self) -> float:
+        """For an attribution, Pearson's r between estimate and exact patch over the checked cells; else NaN."""
+        return agreement_of(self.cells)
+
+    def top(self, k: int = 10, *, either_way: bool = False) -> list[Site]:
+        """The `k` cells that recover most; those that are true by construction come last.
+
+        Args:
+            either_way: Go by size, so that cells which widen the gap count too.
+        """
+        cells = self.cells
+        effect = cells["recovered"] if cells["recovered"].notna().any() else (cells["value"] - cells["target"]).abs()
+        ranked = cells.assign(effect=-(effect.abs() if either_way else effect))
+        chosen = ranked.sort_values(["by_construction", "effect"], kind="stable").head(checked_count(k, "k"))
+        return [site_of(self.data.component, cell) for _, cell in chosen.iterrows()]
+
+    def plot(self, position: Position | None = None) -> Figure:
+        """Block by token, or block by head or neuron. With several positions, each unit's strongest, or the one given."""
+        cells, positions = self.cells, self.data.positions
+        if position is not None and position not in positions:
+            raise InputError(f"Position {position!r} was not traced. Choose from {positions}.")
+        if position is not None:
+            cells, positions = cells[cells["position"] == position], [position]
+        return trace_figure(cells, self.data.component, COMPONENTS[self.data.component].noun, positions)
+
+    @property
+    def picker(self) -> HeadPicker | None:
+        """For a trace of heads, what a click on the figure opens."""
+        first = self.top(1)[0]
+        return HeadPicker(self.patterns, f"{first.layer}.{first.unit}") if self.patterns else None
+
+    def html(self) -> str:
+        return result_html(self.finding, self.plot(), self.caveats, picker=self.picker)
