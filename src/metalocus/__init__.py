@@ -21,12 +21,18 @@ if TYPE_CHECKING:
     from metalocus.causal.pairs import make_pairs
     from metalocus.causal.patch import patch_sweep
     from metalocus.causal.steer import steer_sweep
+    from metalocus.causal.trace import trace
     from metalocus.engine.session import to_tokens
     from metalocus.errors import MetalocusError, MetalocusWarning
+    from metalocus.explain.circuit import find_circuit
+    from metalocus.explain.intervene import ablate, generate
+    from metalocus.explain.lens import logit_lens
+    from metalocus.explain.neurons import confidence_neurons
     from metalocus.questions.grading import grade
     from metalocus.questions.load import load_questions
     from metalocus.questions.prompt import Prompt
     from metalocus.questions.question import Question
+    from metalocus.sites import Site
     from metalocus.study.compare import compare
     from metalocus.study.report import report
 
@@ -38,14 +44,20 @@ __all__ = [
     "MetalocusWarning",
     "Prompt",
     "Question",
+    "Site",
+    "ablate",
     "capture",
     "compare",
+    "confidence_neurons",
     "entropy_test",
+    "find_circuit",
     "fit_abstainer",
+    "generate",
     "grade",
     "head_locality",
     "load_model",
     "load_questions",
+    "logit_lens",
     "make_pairs",
     "patch_sweep",
     "probe_sweep",
@@ -53,9 +65,17 @@ __all__ = [
     "show_attention",
     "steer_sweep",
     "to_tokens",
+    "trace",
     "variance_sweep",
 ]
 _HOMES = {
+    "generate": "explain.intervene",
+    "ablate": "explain.intervene",
+    "confidence_neurons": "explain.neurons",
+    "find_circuit": "explain.circuit",
+    "logit_lens": "explain.lens",
+    "trace": "causal.trace",
+    "Site": "sites",
     "Abstainer": "abstain.abstainer",
     "fit_abstainer": "abstain.fit",
     "entropy_test": "analysis.entropy",
