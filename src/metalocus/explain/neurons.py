@@ -77,7 +77,9 @@ def confidence_neurons(
         tests = pd.DataFrame()
         if questions is not None:
             randoms = [rng.choice(others, k, replace=False) for _ in range(n_random if len(others) >= k else 0)]
-            found = _frozen_norm_test(session, norm, Asked.of(session, questions), [*top[:, None], top, *randoms], seed)
+            found = _frozen_norm_test(
+                session, norm, *_last_block(session, questions), [*top[:, None], top, *randoms], seed
+            )
             frame = frame.join(found[: len(top)])
             tests = found[len(top) :].reset_index(drop=True).rename_axis("draw").reset_index()
 
@@ -116,22 +118,38 @@ def _ranked(backend: Backend, norm: Norm) -> pd.DataFrame:
     return frame.sort_values("logit_variance", kind="stable", ignore_index=True)
 
 
-def _frozen_norm_test(session: Session, norm: Norm, asked: Asked, sets: list[np.ndarray], seed: int) -> pd.DataFrame:
+def _last_block(session: Session, questions: Any) -> tuple[Float[Tensor, "row neuron"], Float[Tensor, "row d_model"]]:
+    """Its neurons and its output at the last prompt token: from a cache that kept both, or else from the model."""
+    layer = session.backend.n_layers - 1
+    hooks = hook_name("neuron", layer), resid_post(layer)
+    if isinstance(questions, Cache) and hooks[0] in questions.hooks:
+        neurons, resid = (questions.resid(hook).to(session.backend.device) for hook in hooks)
+    else:
+        asked = Asked.of(session, questions)
+        read = {(n, hook): row for n, (hook, _), row in asked.activations(session, [(hook, "last") for hook in hooks])}
+        neurons, resid = (torch.cat([read[number, hook] for number in range(len(asked.questions))]) for hook in hooks)
+    if len(neurons) < 2:
+        raise NotTestableError("The frozen-norm test takes each neuron's mean over the questions, so it needs several.")
+    return neurons, resid
+
+
+def _frozen_norm_test(
+    session: Session,
+    norm: Norm,
+    neurons: Float[Tensor, "row neuron"],
+    resid: Float[Tensor, "row d_model"],
+    sets: list[np.ndarray],
+    seed: int,
+) -> pd.DataFrame:
     """A row for each set of neurons. They write straight into the last residual, so no block need run again."""
     backend, layer = session.backend, session.backend.n_layers - 1
-    if len(asked.questions) < 2:
-        raise NotTestableError("The frozen-norm test takes each neuron's mean over the questions, so it needs several.")
-    hooks = hook_name("neuron", layer), resid_post(layer)
-    read = {
-        (number, hook): row for number, (hook, _), row in asked.activations(session, [(hook, "last") for hook in hooks])
-    }
-    neurons, resid = (torch.cat([read[number, hook] for number in range(len(asked.questions))]) for hook in hooks)
     projection = backend.driver.projection("neuron", layer)
     baseline, rows = _entropy(backend, norm, resid, resid), []
+    rest = resid - projection.output(neurons.to(backend.dtype))
     for units in sets:
         ablated = neurons.clone()
         ablated[:, units] = neurons[:, units].mean(0)
-        moved = resid + projection.output(ablated.to(backend.dtype)) - projection.output(neurons.to(backend.dtype))
+        moved = rest + projection.output(ablated.to(backend.dtype))
         free, frozen = (np.abs(_entropy(backend, norm, moved, scaled_as) - baseline) for scaled_as in (moved, resid))
         draws = np.concatenate(
             [1 - ratio(counts @ frozen, counts @ free) for counts in resamples(len(free), seed=seed)]
