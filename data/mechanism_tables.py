@@ -64,7 +64,7 @@ def neurons(found):
 def doubt(found):
     own = found["doubt"]
     return {
-        "Rise in nats: right, wrong (questions)": f"{signed(own['right'])}, {signed(own['wrong'])} ({own['questions']})",
+        "Nats: right, wrong (questions)": f"{signed(own['right'])}, {signed(own['wrong'])} ({own['questions']})",
         "Wrong minus right, at equal entropy and category": said(*own["excess"]),
         "p beside random directions": f"{own['p']:.2f}",
     }

@@ -63,7 +63,8 @@ def test_text_questions_and_ids_give_the_same(model):
     first, *others = (ml.trace(model, pairs, "mlp_out", positions="each", token_budget=64).frame for pairs in forms)
     for other in others:
         pd.testing.assert_frame_equal(first, other, atol=1e-4)
-    assert first.query("pair == 0 and layer == 0").token.str.cat().endswith("Peru?<|im_end|>\n<|im_start|>assistant\n")
+    target = first.query("pair == 0 and layer == 0").token.str.cat()
+    assert target.endswith(f"{QUESTIONS[2]}<|im_end|>\n<|im_start|>assistant\n")
 
 
 def test_answers_default_to_the_first_alias_and_else_to_the_top_token(model, oracle):

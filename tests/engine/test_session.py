@@ -147,6 +147,7 @@ def test_windows_words_for_no_memory_shrink_the_batch(model):
 
 
 def test_importing_and_running_leave_the_environment_alone():
-    code = "import os, metalocus.backends.kernels as k; k._onednn_is_ready(); print([n for n in os.environ if 'CAPAC' in n])"
+    code = "import os, metalocus.backends.kernels as k; k._onednn_is_ready(); "
+    code += "print([name for name in os.environ if 'CAPAC' in name])"
     clean = {name: value for name, value in os.environ.items() if "CAPAC" not in name}
     assert subprocess.run([sys.executable, "-c", code], env=clean, capture_output=True, text=True).stdout == "[]\n"

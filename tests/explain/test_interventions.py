@@ -82,18 +82,18 @@ def test_a_cache_brings_its_prompt_and_a_reference_gives_the_mean(model):
     assert "nothing was edited" in ml.generate(model, cache).finding
 
 
-@pytest.mark.parametrize(("planted", "least", "most"), [(0, 0, 2), (30, 32, 40)])
-def test_the_finding_claims_only_what_goes_beyond_random_edits(planted, least, most):
-    """Every edit, the random ones too, moves all questions alike by an amount with long tails."""
-    questions, claims = [ml.Question(f"What is {n}?") for n in range(8)], 0
-    for seed in range(40):
-        rng = np.random.default_rng(seed)
-        shifts = np.r_[0, rng.standard_t(2, 3 + 17)] + planted * (np.arange(21) == 1)
-        rows = pd.MultiIndex.from_product([range(8), range(-1, 20)], names=["row", "draw"]).to_frame(index=False)
-        rows = rows.assign(entropy=shifts[rows.draw + 1] + rng.normal(0, 0.1, len(rows)), answer="", known=True)
-        finding = summarise(rows, questions, SITES, "mean", [], seed).finding
+@pytest.mark.parametrize(("planted", "claimed"), [(0, 1), (30, 20)])
+def test_the_finding_claims_only_what_goes_beyond_random_edits(planted, claimed):
+    """Each of 20 edits moves all questions alike, by an amount with long tails, and takes its turn as the user's."""
+    questions, rng, claims = [ml.Question(f"What is {n}?") for n in range(8)], np.random.default_rng(0), 0
+    rows = pd.MultiIndex.from_product([range(8), range(-1, 20)], names=["row", "draw"]).to_frame(index=False)
+    effects = rng.standard_t(2, 20)
+    for turn in range(20):
+        shifts = np.r_[0, np.roll(effects, turn)] + planted * (np.arange(21) == 1)
+        rows = rows.assign(entropy=shifts[rows.draw + 1] + rng.normal(0, 1e-3, len(rows)), answer="", known=True)
+        finding = summarise(rows, questions, SITES, "mean", [], 0).finding
         claims += "raises entropy" in finding or "lowers entropy" in finding
-    assert least <= claims <= most
+    assert claims == claimed
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from threading import Lock, RLock
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -127,11 +127,22 @@ class Backend:
 
     @contextmanager
     def hooked(self, hooks: Iterable[tuple[str, Hook]]) -> Iterator[None]:
-        """Attach `hooks`, in order and after the user's own, and afterwards remove only these."""
+        """Attach `hooks`, in order and after the user's own, and afterwards remove only these. Each must be called."""
+        silent: set[str] = set()
+
+        def call(name: str, hook: Hook, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor | None:
+            silent.discard(name)
+            return hook(output)
+
         with ExitStack() as stack:
             for name, hook in hooks:
-                stack.enter_context(self.point(name).register_forward_hook(lambda _m, _i, out, f=hook: f(out)))
+                silent.add(name)
+                stack.enter_context(self.point(name).register_forward_hook(partial(call, name, hook)))
+            # Some bridges pass by a hook point unless it says that it is in use.
+            stack.enter_context(replaced("has_hooks", {self.points[name]: lambda *_, **__: True for name in silent}))
             yield
+        if silent:
+            raise InputError(f"The hook {min(silent)} is not called in this model's forward pass. Choose another site.")
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

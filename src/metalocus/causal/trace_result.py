@@ -76,7 +76,7 @@ class Trace(Shown):
         return [site_of(self.data.component, cell) for _, cell in chosen.iterrows()]
 
     def plot(self, position: Position | None = None) -> Figure:
-        """Block by token, or block by head or neuron. With several positions, each unit's strongest, or the one given."""
+        """Block by token, head or neuron. Of several positions, it shows each unit's strongest, or the one given."""
         cells, positions = self.cells, self.data.positions
         if position is not None and position not in positions:
             raise InputError(f"Position {position!r} was not traced. Choose from {positions}.")

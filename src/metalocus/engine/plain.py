@@ -61,7 +61,6 @@ class PlainPass:
             so_far = self.tokens[:, : start + stride]
             logits = [*logits[-n_read:], forward(backend, so_far, taps, self.past, start, n_read, hooks)]
             self._masses += [rearrange(by_block, "layer two row head pos -> two row layer head pos")] if hooks else []
-        taps.check_all_kept()
         self.kept, self._logits = taps.kept, torch.cat(logits, dim=1)[:, -n_read:]
 
     def mass(self) -> Float[Tensor, "2 text layer head pos"]:

@@ -47,10 +47,6 @@ class Taps:
     def over(self, present: Numbers) -> "Window":
         return Window(self, present)
 
-    def check_all_kept(self) -> None:
-        if silent := sorted(self.kept_hooks - self.kept.keys()):
-            raise InputError(f"The hook {silent[0]} is not called in this model's forward pass, so it cannot be kept.")
-
 
 class Window:
     """The taps, for activations that hold just the tokens `present`, in that order."""

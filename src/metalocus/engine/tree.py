@@ -62,7 +62,6 @@ class TreePass:
             wave = Wave(tokens[nodes], positions[nodes], slots[nodes], wanted)
             run_wave(backend, wave, taps, partial(self._attend_and_store, tiles, by_block))
             masses += [torch.stack(by_block, dim=1)] if keep.attention else []
-        taps.check_all_kept()
         self.kept = taps.kept
         self.slot_mass: list[Float[Tensor, "2 layer head slot"]] = masses
 

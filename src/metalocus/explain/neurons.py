@@ -1,4 +1,4 @@
-"""Confidence neurons (Stolfo and others, 2024): last-block neurons that act on entropy through the final norm's scale."""
+"""Confidence neurons (Stolfo and others, 2024): last-block neurons that set entropy through the final norm's scale."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +34,7 @@ class ConfidenceNeurons(Result):
 
     `logit_variance` is the variance of its output weight's cosine with the unembedding's columns, and `length` is that
     weight's. A tested neuron also has `effect` and `frozen_effect`, the mean size of the change in entropy when it is
-    mean-ablated with the norm's scale free and frozen, and `through_norm`, the share of the first that freezing removes.
+    mean-ablated with the norm's scale free and frozen, and `through_norm`, the share that freezing removes.
     """
 
     tests: pd.DataFrame
@@ -189,7 +189,8 @@ def _verdict(tests: pd.DataFrame) -> str:
         f"removes {own['through_norm']:.0%} [{own['low']:.0%}, {own['high']:.0%}]"
     )
     if len(others):
-        words += f"; for {len(others)} random sets, {others['effect'].mean():.3f} nats and {others['through_norm'].mean():.0%}"
+        usual = others[["effect", "through_norm"]].mean()
+        words += f"; for {len(others)} random sets, {usual['effect']:.3f} nats and {usual['through_norm']:.0%}"
     p = rank_p(own["through_norm"], others["through_norm"].fillna(0).to_numpy())
     if p <= LEVEL and own["low"] > 0:
         verdict = f"So they act {'mostly' if own['low'] > 0.5 else 'in part'} through the norm's scale (p = {p:.2g})."

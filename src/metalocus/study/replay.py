@@ -83,7 +83,7 @@ def intervene(
     folder: Path | None = None,
     plan: Plan | None = None,
 ) -> Replay:
-    """Patch `pairs`, or up to that many from the cache, trace the first `n_traced`, and read the attention of the shortest.
+    """Patch `pairs`, or up to that many from the cache, trace the first `n_traced`, and read one pair's attention.
 
     With a run's `folder` and `plan`, each stage is stored there, and one that is there already is not repeated.
     """
