@@ -16,6 +16,7 @@ import metalocus as ml
 from benchmarks import peers
 from benchmarks.measure import measured, require
 from metalocus.backends.backend import Backend
+from metalocus.capturing.jobs import jobs_for
 from metalocus.capturing.observe import Observer
 from metalocus.engine.session import Session
 
@@ -118,10 +119,8 @@ def plain_generation(model, texts):
     """Our own decoding, keeping no activation and computing no score."""
     session = Session(model, PROMPT)
     observer = Observer(session, [], NEW_TOKENS, attention=False, answer_states=False)
-    prompts = dict(zip(texts, session.text.encode(texts), strict=True))
-    shards = [
-        s for batch in observer.plan(prompts) for s in session.attempt(batch, lambda part: observer(part, prompts))
-    ]
+    jobs = jobs_for(session, list(map(ml.Question, texts)), NEW_TOKENS)
+    shards = [shard for batch in observer.plan(list(jobs.values())) for shard in session.attempt(batch, observer)]
     return [answer for shard in shards for answer in shard.table["answer"].to_pylist()]
 
 

@@ -8,7 +8,7 @@ import metalocus as ml
 from metalocus.cache.manifest import Manifest
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import SCHEMA, Shard
-from metalocus.cache.store import key_of
+from metalocus.questions.keys import key_of
 from metalocus.sites import residual_sites
 
 

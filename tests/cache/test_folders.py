@@ -17,8 +17,9 @@ import xxhash
 import metalocus as ml
 from metalocus.cache.labels import grade
 from metalocus.cache.shard import SCHEMA, Shard
-from metalocus.cache.store import Store, key_of
+from metalocus.cache.store import Store
 from metalocus.files import parquet_bytes
+from metalocus.questions.keys import key_of
 from tests import synthetic
 
 QUESTIONS = [ml.Question(f"What is {i} {'x' * i}?", ["7"], group=f"pair {i // 2}") for i in range(6)]

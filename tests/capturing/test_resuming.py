@@ -50,7 +50,7 @@ def computed(monkeypatch):
     """The questions that reach the model."""
     texts, original = [], Observer.__call__
     monkeypatch.setattr(
-        Observer, "__call__", lambda self, batch, prompts: texts.extend(batch) or original(self, batch, prompts)
+        Observer, "__call__", lambda self, jobs: texts.extend(job.question.text for job in jobs) or original(self, jobs)
     )
     return texts
 

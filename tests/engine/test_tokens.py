@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
-from metalocus.engine.readout import distribution
 from transformers import AutoTokenizer
 
 import metalocus as ml
+from metalocus.engine.metrics import Distribution
 from tests import zoo
 
 PROMPT = ml.Prompt("Q: {question} {other}", "Be brief.", [("One?", "1")])
@@ -82,7 +82,7 @@ def test_a_gold_alias_after_the_stop_is_not_graded(family, script, answer, stop,
 
 def test_entropy_of_one_hot_uniform_and_masked_logits():
     logits = torch.tensor([[0, -math.inf, -math.inf, -math.inf], [3, 3, 3, 3], [1, 1, -math.inf, -math.inf]])
-    result = distribution(logits.bfloat16())
+    result = Distribution.of(logits.bfloat16(), 2)
     assert result.entropy.tolist() == pytest.approx([0, math.log(4), math.log(2)])
     assert result.varentropy.tolist() == pytest.approx([0, 0, 0], abs=1e-10)
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metalocus as ml
-from metalocus.cache.cache import identity_of
+from metalocus.questions.keys import identity_of
 from metalocus.questions.repeats import marks_of, units_of
 
 WRAPPERS = [
@@ -120,5 +120,5 @@ def test_a_shared_identity_or_mark_means_a_shared_unit(texts):
     questions = [ml.Question(text, "gold") for text in [*texts, texts[0].casefold() + " ?"]]
     unit_of = {}
     for question, unit in zip(questions, units_of(questions), strict=True):
-        for key in (identity_of(question.text), *marks_of(question)):
+        for key in (identity_of(question), *marks_of(question)):
             assert unit_of.setdefault(key, unit) == unit

@@ -24,17 +24,19 @@ from metalocus.cache.labels import count_changed
 from metalocus.cache.manifest import Manifest, in_words
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
-from metalocus.cache.store import key_of
 from metalocus.cache.upgrade import upgrade_abstainer
+from metalocus.capturing.jobs import jobs_for
 from metalocus.capturing.manifest import changes_since, manifest_of
 from metalocus.capturing.observe import Observer
 from metalocus.console import printable
 from metalocus.engine.session import Session
 from metalocus.errors import InputError, warn
 from metalocus.files import check_format, checked_path, reading, write_atomically
+from metalocus.questions.keys import row_key
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
+from metalocus.questions.slots import checked_slots
 
 FORMAT = 2
 
@@ -95,22 +97,21 @@ class Abstainer:
 
         The probes add `probability`. Unless the method reads the answer, an abstained question is never decoded.
         """
-        texts = [question.text for question in as_questions(questions)]
         with Session(model, self.prompt, token_budget) as session:
-            return self._answer(session, texts)
+            return self._answer(session, as_questions(questions))
 
-    def _answer(self, session: Session, texts: list[str]) -> pd.DataFrame:
+    def _answer(self, session: Session, questions: list[Question]) -> pd.DataFrame:
         limit = self.manifest.max_new_tokens
         live = manifest_of(session, self._scorer.sites, limit)
         self._refuse(changes_since(self.manifest, live, session))
-        prompts = dict(zip(texts, session.text.encode(texts, room=limit), strict=True))
-        asked = {key_of(text): Question(text) for text in prompts}
+        checked_slots(self.prompt, questions, required=self.manifest.slots)
+        jobs = jobs_for(session, questions, limit)
         scores: dict[str, float] = {}
 
         def worth_answering(shard: Shard) -> np.ndarray:
             keys = shard.table["key"].to_pylist()
             unlabelled = dict.fromkeys(("known", "exact_match"), [None] * len(keys))
-            found = self._scorer(Cache(Rows(live, [shard]), [asked[key] for key in keys], unlabelled))  # type: ignore[arg-type]
+            found = self._scorer(Cache(Rows(live, [shard]), [jobs[key].question for key in keys], unlabelled))  # type: ignore[arg-type]
             scores.update(zip(keys, found, strict=True))
             return found <= self.threshold
 
@@ -124,13 +125,13 @@ class Abstainer:
             gate=None if reads_answer else worth_answering,
         )
         answers: dict[str, str] = {}
-        for batch in observer.plan(prompts):
-            for shard in session.attempt(batch, partial(observer, prompts=prompts)):
+        for batch in observer.plan(list(jobs.values())):
+            for shard in session.attempt(batch, observer):
                 answers.update(zip(shard.table["key"].to_pylist(), shard.table["answer"].to_pylist(), strict=True))
                 if reads_answer:
                     worth_answering(shard)
 
-        keys = list(map(key_of, texts))
+        keys, texts = [row_key(q, self.prompt) for q in questions], [q.text for q in questions]
         score = np.array([scores[key] for key in keys])
         abstained = score > self.threshold
         given = [None if withheld else answers[key] for key, withheld in zip(keys, abstained, strict=True)]

@@ -13,14 +13,14 @@ MARKS = "seen_marks"  # among a scorer's arrays; one saved before there were any
 
 
 def remember(scorer: Scorer, calibration: Cache) -> Scorer:
-    marks = {mark for question in calibration.questions for mark in marks_of(question)}
+    marks = {mark for question in calibration.questions for mark in marks_of(question, calibration.prompt)}
     return replace(scorer, arrays=scorer.arrays | {MARKS: np.array(sorted(marks), dtype=np.uint64)})
 
 
 def unseen(scorer: Scorer, cache: Cache) -> Cache:
     """Without the units that hold a rewording of a calibration question, or share its `group`."""
     marks = set(scorer.arrays[MARKS].tolist()) if MARKS in scorer.arrays else set()
-    marked = np.array([not marks.isdisjoint(marks_of(question)) for question in cache.questions])
+    marked = np.array([not marks.isdisjoint(marks_of(question, cache.prompt)) for question in cache.questions])
     seen = np.isin(cache.units, cache.units[marked])
     if not seen.any():
         return cache

@@ -14,14 +14,25 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from metalocus.cache.frame import text_column, with_other_columns
-from metalocus.cache.labels import GRADERS, GRADING_RULES, Labels, as_booleans, checked_grader, checked_names, grade
+from metalocus.cache.frame import question_frame, token_frame
+from metalocus.cache.labels import (
+    GRADING_RULES,
+    Labels,
+    as_booleans,
+    by_names,
+    checked_names,
+    name_of,
+    verdicts,
+    warn_if_often_cut_off,
+)
 from metalocus.cache.manifest import Manifest
-from metalocus.cache.opening import read_folder, regrade_folder
+from metalocus.cache.opening import labels_of, read_folder, regrade_folder
 from metalocus.cache.rows import Rows
-from metalocus.cache.store import Store, key_of
+from metalocus.cache.store import Store
 from metalocus.console import printable
 from metalocus.errors import InputError, NotTestableError, checked_count, checked_fraction
+from metalocus.questions.grading import GRADERS, Grader, checked_grader
+from metalocus.questions.keys import identity_of
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 from metalocus.questions.repeats import units_of
@@ -29,12 +40,7 @@ from metalocus.sites import checked_index, resid_post
 from metalocus.stats import seeded
 
 NAMES = ("known", "unknown")
-_COLUMNS = ("answer", "entropy", "varentropy", "first_token", "stop", "answer_tokens", "prompt_tokens")
-
-
-def identity_of(text: str) -> str:
-    """A hash that is equal for questions that differ only in case, spacing or final punctuation."""
-    return key_of(" ".join(text.casefold().split()).rstrip("?.! "))[:16]
+POSITIONS = ("prompt", "subject", "question_mean", "thought", "answer", "answer_mean", "after_answer")
 
 
 class Cache:
@@ -48,7 +54,7 @@ class Cache:
         self._questions = list(questions)
         self._index = rows.locate(self._questions)
         self.manifest: Manifest = rows.manifest
-        labels = labels or grade(self._questions, rows.answers(self._questions), rows.manifest.grading_rules)
+        labels = labels or labels_of(rows, self._questions)
         self._known = pd.array(labels["known"], dtype="boolean")
         self._exact = pd.array(labels["exact_match"], dtype="boolean")
         self.names = NAMES
@@ -63,9 +69,9 @@ class Cache:
         return cls(*read_folder(Store(path)))
 
     @classmethod
-    def regrade(cls, path: str | Path) -> "Cache":
-        """Replace a folder's labels by those of today's grading rules, which it then keeps, and open it."""
-        regrade_folder(Store(path))
+    def regrade(cls, path: str | Path, grader: str | Grader | None = None) -> "Cache":
+        """Replace a folder's labels by those of today's rules, or of another `grader`, for good, and open it."""
+        regrade_folder(Store(path), checked_grader(grader))
         return cls.open(path)
 
     def __len__(self) -> int:
@@ -89,13 +95,26 @@ class Cache:
         """A row for each question, in input order. `known` is missing where there is no gold answer."""
         return self._frame.copy()
 
-    def resid(self, layer: int | str, *, position: str = "prompt") -> Float[Tensor, "question d_model"]:
-        """The activation at the last token of the `"prompt"`, `"answer"` or `"subject"`, by block or hook name.
+    @property
+    def tokens(self) -> pd.DataFrame:
+        """A row for each answer token: its `row` in `frame`, `position`, `token`, `logprob`, `entropy` and `locality`.
 
-        The subject is where a question differs from the wording that most of its category share.
+        `entropy` is of the distribution that it was chosen from, and `locality` is the mean over all heads.
         """
-        if not isinstance(position, str) or position not in ("prompt", "answer", "subject"):
-            raise InputError(f"position must be 'prompt', 'answer' or 'subject', not {position!r}.")
+        return token_frame(self._rows, self._index)
+
+    def resid(self, layer: int | str, *, position: str = "prompt") -> Float[Tensor, "question d_model"]:
+        """An activation, by block or hook name.
+
+        Args:
+            position: The last token of the `"prompt"`, the `"subject"`, a `"thought"` or the `"answer"`; the end
+                token `"after_answer"`; or the `"question_mean"` or `"answer_mean"` over tokens. The subject is where
+                a question differs from the wording that most of its category share.
+        """
+        if not isinstance(position, str) or position not in POSITIONS:
+            raise InputError(f"position must be one of {', '.join(POSITIONS)}, not {position!r}.")
+        if position == "thought" and not self.prompt.thinking:
+            raise InputError("These answers have no thought. Capture with prompt=Prompt(thinking=True).")
         return self.tensor(f"{position}/{self.site(layer)}")
 
     @property
@@ -161,27 +180,26 @@ class Cache:
         """The same questions in two other groups, which findings then call by `names`.
 
         Args:
-            labels: A column of `frame`, a value for each question, `grader(question, answer)`, or `"alias"` or
-                `"exact"` for today's grading rules. True (or `names[0]`) is the first group, False (or `names[1]`)
-                the second, and a missing value neither.
+            labels: A column of `frame`, a value for each question, or a grader as in `grade`. True (or `names[0]`)
+                is the first group, False (or `names[1]`) the second, and a missing value neither.
         """
         view = self._take(np.arange(len(self)))
         view.names = checked_names(names)
         view.labels_are_categories = isinstance(labels, str) and labels == "category"
         if isinstance(labels, str) and labels in self._frame:
             labels = self._frame[labels]
-        elif isinstance(labels, str):
-            graders = GRADERS[GRADING_RULES]
-            if labels not in graders:
-                raise InputError(
-                    f"There is no column {labels!r}, and no such grader. The columns are {', '.join(self._frame)}; "
-                    f"the graders are {', '.join(graders)}."
-                )
-            view._exact = pd.array(list(map(graders["exact"], self._questions, self.column("answer"))), "boolean")
-            labels = graders[labels]
-        if callable(labels):
-            view.manifest = replace(self.manifest, grading_rules=GRADING_RULES)  # no old rules gave these labels
-            labels = list(map(checked_grader(labels), self._questions, self.column("answer")))
+        elif isinstance(labels, str) and labels not in GRADERS:
+            raise InputError(
+                f"There is no column {labels!r}, and no such grader. The columns are {', '.join(self._frame)}; "
+                f"the graders are {', '.join(GRADERS)}."
+            )
+        elif isinstance(labels, str) or callable(labels):
+            view.manifest = replace(self.manifest, grading_rules=GRADING_RULES, grader=name_of(labels))
+            replies, grader = self._rows.replies(self._index), checked_grader(labels)
+            if isinstance(labels, str):
+                view._exact = pd.array(verdicts(self._questions, replies, GRADING_RULES, "exact"), "boolean")
+                warn_if_often_cut_off(replies, labels, self.manifest.max_new_tokens)
+            labels = verdicts(self._questions, replies, GRADING_RULES, by_names(grader, view.names))
         self._check_order(labels)
         is_column = isinstance(labels, list | tuple | range) or getattr(labels, "ndim", None) == 1
         if not (is_column or np.ndim(labels) == 1) or len(labels) != len(self):
@@ -211,32 +229,22 @@ class Cache:
 
     @cached_property
     def _frame(self) -> pd.DataFrame:
-        questions = self._questions
-        frame = pd.DataFrame(
-            {
-                "question": [q.text for q in questions],
-                "category": text_column([q.category for q in questions]),
-                "answer": self.column("answer"),
-                "gold": text_column([q.aliases[0] if q.aliases else None for q in questions]),
-                "known": self._known,
-                "exact_match": self._exact,
-                **{name: self.column(name) for name in _COLUMNS[1:]},
-                "answer_logprob": [scores.mean() for scores in self.answer_scores("token_logprob")],
-                "aliases": [q.aliases for q in questions],
-                "id": text_column([q.id for q in questions]),
-            }
-        )
-        return with_other_columns(frame, questions)
+        return question_frame(self._rows, self._index, self._questions, self._known, self._exact)
+
+    @property
+    def keys(self) -> list[str]:
+        """What ties each question to its row."""
+        return self.column("key").tolist()
 
     @cached_property
     def identities(self) -> np.ndarray:
-        return np.array([identity_of(question.text) for question in self._questions], dtype=object)
+        return np.array([identity_of(question, self.prompt) for question in self._questions], dtype=object)
 
     @cached_property
     def units(self) -> Int[np.ndarray, " question"]:
         """A number for each question, shared by its repeats, its rewordings and the rest of its `group`."""
         if self._whole is None:
-            return units_of(self._questions)
+            return units_of(self._questions, self.prompt)
         return pd.factorize(self._whole.units[self._places])[0]
 
     def column(self, name: str) -> np.ndarray:

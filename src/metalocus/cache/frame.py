@@ -1,10 +1,15 @@
-"""The questions' own columns of `Cache.frame`. A missing value is that of its column's dtype, and never `None`."""
+"""The columns of `Cache.frame` and `Cache.tokens`. A missing value is that of its column's dtype, and never `None`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
+from scipy.stats import entropy
 
+from metalocus.cache.rows import Index, Rows
+from metalocus.questions.choices import LETTERS
 from metalocus.questions.question import Question
 
 
@@ -13,10 +18,87 @@ def text_column(values: Sequence[str | None]) -> pd.api.extensions.ExtensionArra
     return pd.array(values, dtype=pd.StringDtype(na_value=np.nan))
 
 
-def with_other_columns(frame: pd.DataFrame, questions: Sequence[Question]) -> pd.DataFrame:
-    """`frame`, then the questions' groups if there are any, then the other columns of their file."""
+def question_frame(rows: Rows, index: Index, questions: Sequence[Question], known: Any, exact: Any) -> pd.DataFrame:
+    stored = ("entropy", "varentropy", "first_token", "stop", "answer_tokens", "prompt_tokens")
+    frame = pd.DataFrame(
+        {
+            "question": [q.text for q in questions],
+            "category": text_column([q.category for q in questions]),
+            "answer": rows.column("answer", index),
+            "gold": text_column([q.aliases[0] if q.aliases else None for q in questions]),
+            "known": known,
+            "exact_match": exact,
+            **{name: rows.column(name, index) for name in stored},
+            "answer_logprob": [scores.mean() for scores in rows.answer_scores("token_logprob", index)],
+            "aliases": [q.aliases for q in questions],
+            "id": text_column([q.id for q in questions]),
+            **_of_options(rows, index),
+            **_of_thoughts(rows, index),
+        }
+    )
+    return _with_other_columns(frame, questions)
+
+
+def token_frame(rows: Rows, index: Index) -> pd.DataFrame:
+    """A row for each token of each answer, without the one that ended it."""
+    counts = rows.column("answer_tokens", index).astype(int)
+
+    def along(name: str, dtype: type) -> np.ndarray:
+        stored = zip(rows.column(name, index), counts, strict=True)
+        parts = [own[:n] if isinstance(own, np.ndarray) else np.full(n, np.nan) for own, n in stored]
+        return np.concatenate([np.zeros(0, dtype), *parts]).astype(dtype)
+
+    row = np.repeat(np.arange(len(index)), counts)
+    position = np.arange(len(row)) - np.repeat(np.cumsum(counts) - counts, counts)
+    text = pd.Series(text_column(along("token_text", object).tolist()))
+    frame = pd.DataFrame(
+        {
+            "row": row,
+            "position": position,
+            "token": text.mask(text.isna() & (position == 0), rows.column("first_token", index)[row]),
+            "logprob": along("token_logprob", float),
+            "entropy": along("token_entropy", float),
+            "locality": along("token_locality", float),
+            "token_id": along("token_ids", int),
+        }
+    )
+    if rows.has_column("thought_tokens"):
+        frame["in_thought"] = position < rows.column("thought_tokens", index)[row]
+    return frame
+
+
+def _of_options(rows: Rows, index: Index) -> dict[str, Any]:
+    """From the first token's probability of being each choice's letter."""
+    if not rows.has_column("option_logprob"):
+        return {}
+    stored = [own.astype(float) if own is not None else None for own in rows.column("option_logprob", index)]
+    return {
+        "option_entropy": [np.nan if own is None else entropy(softmax(own)) for own in stored],
+        "option_mass": [np.nan if own is None else np.exp(own).sum() for own in stored],
+        "top_option": text_column([None if own is None else LETTERS[own.argmax()] for own in stored]),
+    }
+
+
+def _of_thoughts(rows: Rows, index: Index) -> dict[str, Any]:
+    if not rows.has_column("thought"):
+        return {}
+    lengths, unfinished = (rows.column(name, index) for name in ("thought_tokens", "thought_unfinished"))
+    after = zip(rows.column("token_entropy", index), lengths, unfinished, strict=True)
+    return {
+        "thought": text_column(rows.column("thought", index).tolist()),
+        "thought_tokens": lengths,
+        "answer_entropy": [np.nan if open_ or n >= len(own) else float(own[n]) for own, n, open_ in after],
+    }
+
+
+def _with_other_columns(frame: pd.DataFrame, questions: Sequence[Question]) -> pd.DataFrame:
+    """`frame`, the questions' groups, their file's other columns, and any passages and choices not among those."""
     if any(question.group is not None for question in questions):
         frame = frame.assign(group=text_column([question.group for question in questions]))
     rows = [{name: np.nan if value is None else value for name, value in q.extra.items()} for q in questions]
     extra = pd.DataFrame(rows, index=frame.index).rename(columns=str)
-    return frame.merge(extra, "left", left_index=True, right_index=True, suffixes=("", "_source"))
+    frame = frame.merge(extra, "left", left_index=True, right_index=True, suffixes=("", "_source"))
+    for name in ("context", "history", "choices"):
+        if name not in frame and any(getattr(question, name) for question in questions):
+            frame[name] = pd.Series([getattr(question, name) or np.nan for question in questions])
+    return frame

@@ -1,31 +1,86 @@
 """Labels: from a numbered set of grading rules, or from a user's own values."""
 
-import inspect
 import reprlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from metalocus.errors import InputError, warn
 from metalocus.questions import grading, grading_format1
 from metalocus.questions.question import Question
+from metalocus.questions.slots import row_name
 
 Labels = dict[str, list[bool | None]]
 Grader = Callable[[Question, str], Any]
 
 GRADING_RULES = 2
 GRADERS: dict[int, dict[str, Grader]] = {
-    1: {"alias": grading_format1.contains_alias, "exact": grading_format1.exact_match},
-    2: {"alias": grading.contains_alias, "exact": grading.exact_match},
+    1: grading.GRADERS | {"alias": grading_format1.contains_alias, "exact": grading_format1.exact_match},
+    2: grading.GRADERS,
 }
+MOST_CUT_OFF = 0.1
+_CUSTOM = "custom:"
 
 
-def grade(questions: Sequence[Question], answers: Sequence[str], rules: int) -> Labels:
+class Reply(NamedTuple):
+    text: str
+    is_cut_off: bool = False
+    ends_in_thought: bool = False
+
+
+def name_of(grader: str | Grader | None) -> str | None:
+    """As a manifest stores it. A function is never stored, only its labels."""
+    return _CUSTOM + getattr(grader, "__name__", type(grader).__name__) if callable(grader) else grader
+
+
+def is_custom(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(_CUSTOM)
+
+
+def grade(
+    questions: Sequence[Question], replies: Sequence[Reply], rules: int, grader: str | Grader | None = None
+) -> Labels:
+    """A question's ready label stands in place of the grader's."""
+    asked = [question if question.known is None else None for question in questions]
+    found = verdicts(asked, replies, rules, grader)
     return {
-        "known": list(map(GRADERS[rules]["alias"], questions, answers)),
-        "exact_match": list(map(GRADERS[rules]["exact"], questions, answers)),
+        "known": [own if q.known is None else q.known for q, own in zip(questions, found, strict=True)],
+        "exact_match": verdicts(questions, replies, rules, "exact"),
     }
+
+
+def verdicts(
+    questions: Sequence[Question | None], replies: Sequence[Reply], rules: int, grader: str | Grader | None
+) -> list[bool | None]:
+    """There is none inside a thought, for working that was cut off, or from a function that is known only by name."""
+
+    def judge(number: int, question: Question | None, reply: Reply) -> bool | None:
+        if question is None or reply.ends_in_thought or is_custom(grader) or (grader == "number" and reply.is_cut_off):
+            return None
+        chosen = grader or ("alias" if rules == 1 else grading.default_grader(question))
+        try:
+            return grading.grade(question, reply.text, GRADERS[rules][chosen] if isinstance(chosen, str) else chosen)
+        except InputError as error:
+            raise InputError(f"{row_name(number, question)}: {error}") from error.__cause__
+
+    return [judge(number, *row) for number, row in enumerate(zip(questions, replies, strict=True))]
+
+
+def check_gold(questions: Sequence[Question], rules: int, grader: str | Grader | None) -> None:
+    """Before the long work: can this grader use these gold answers? A function is not called."""
+    needs_check = [q if q.known is None and (q.choices or grader in ("number", "choice")) else None for q in questions]
+    if not callable(grader):
+        verdicts(needs_check, [Reply("")] * len(questions), rules, grader)
+
+
+def warn_if_often_cut_off(replies: Sequence[Reply], grader: object, limit: int) -> None:
+    count = sum(reply.ends_in_thought or (reply.is_cut_off and grader == "number") for reply in replies)
+    if count > MOST_CUT_OFF * len(replies):
+        warn(
+            f"{count:,} of {len(replies):,} answers were cut off at {limit:,} tokens, or ended within a thought, so "
+            "they have no label. Those that are left may be the easier ones. Raise max_new_tokens."
+        )
 
 
 def count_changed(questions: Sequence[Question], answers: Sequence[str], known: Sequence[Any], rules: int) -> int:
@@ -52,12 +107,9 @@ def checked_names(names: Any) -> tuple[str, str]:
     return words[0], words[1]
 
 
-def checked_grader(grader: Grader) -> Grader:
-    try:
-        inspect.signature(grader).bind("question", "answer")
-    except (TypeError, ValueError):
-        raise InputError(f"A grader must take a question and an answer, which {grader!r} does not.") from None
-    return grader
+def by_names(grader: str | Grader | None, names: tuple[str, str]) -> str | Grader | None:
+    """A function that may also answer with a group's name, or with any missing value."""
+    return (lambda question, answer: as_booleans([grader(question, answer)], names)[0]) if callable(grader) else grader
 
 
 def as_booleans(values: Sequence[Any], names: tuple[str, str]) -> list[bool | None]:

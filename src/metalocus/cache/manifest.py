@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from metalocus.cache.labels import GRADERS, GRADING_RULES
+from metalocus.cache.labels import GRADERS, GRADING_RULES, is_custom
 from metalocus.cache.upgrade import upgrade_manifest
 from metalocus.questions.prompt import Prompt
 
 FORMAT = 2
-RENDERING_RULES = 1  # no release has yet changed how a given prompt becomes tokens
 # How far, relative to their size, one model's outputs may lie apart on two machines or in two batches.
 TOLERANCE = {"bfloat16": 0.1, "float16": 0.02}
 STRICT = 1e-3
@@ -82,7 +81,10 @@ class Manifest:
     behaviour: Behaviour | None = None
     """Format 1 did not record it."""
     grading_rules: int = GRADING_RULES
-    rendering_rules: int = RENDERING_RULES
+    grader: str | None = None
+    """As it was named, or `"custom:"` and a function's name. With `None`, it goes by the question."""
+    slots: Sequence[str] = ()
+    """Which of the prompt's braces were filled."""
     format1_shards: Sequence[str] | None = ()
     """The shards with no copy of the manifest that belong here. `None` until the model has vouched for them."""
     witness: Witness | None = field(default=None, compare=False, repr=False)
@@ -92,7 +94,9 @@ class Manifest:
     def from_json(cls, data: Mapping[str, Any]) -> "Manifest":
         data = upgrade_manifest(data)
         stored = _build(cls, {**data, "witness": None})
-        if stored.grading_rules not in GRADERS or stored.rendering_rules != RENDERING_RULES:
+        if stored.grading_rules not in GRADERS or not (
+            stored.grader in (None, *GRADERS[GRADING_RULES]) or is_custom(stored.grader)
+        ):
             raise ValueError("unknown rules")
         if not all(isinstance(n, int) for n in (stored.n_layers, stored.d_model, stored.max_new_tokens)):
             raise ValueError("a size is not a number")
@@ -100,6 +104,7 @@ class Manifest:
             stored,
             prompt=_build(Prompt, data["prompt"]),
             sites=list(stored.sites),
+            slots=tuple(stored.slots),
             behaviour=data["behaviour"] and _build(Behaviour, data["behaviour"]),
             format1_shards=None if stored.format1_shards is None else tuple(stored.format1_shards),
         )

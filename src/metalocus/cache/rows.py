@@ -8,10 +8,11 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from metalocus.cache.labels import Reply
 from metalocus.cache.manifest import Manifest
 from metalocus.cache.shard import DiskShard, Shard
-from metalocus.cache.store import key_of
 from metalocus.errors import NotTestableError
+from metalocus.questions.keys import row_key
 from metalocus.questions.question import Question
 
 Index = Int[np.ndarray, " question"]
@@ -26,23 +27,40 @@ class Rows:
         self.index = {key: row for row, key in enumerate(keys)}
         self._starts = np.cumsum([0] + [len(shard.table) for shard in shards])
 
+    def has(self, question: Question) -> bool:
+        return row_key(question, self.manifest.prompt) in self.index
+
     def locate(self, questions: Sequence[Question]) -> Index:
-        return np.array([self.index[key_of(question.text)] for question in questions], dtype=np.int64)
+        return np.array([self.index[row_key(question, self.manifest.prompt)] for question in questions], dtype=np.int64)
 
     def answers(self, questions: Sequence[Question]) -> list[str]:
         return self.column("answer", self.locate(questions)).tolist()
 
+    def replies(self, index: Index) -> list[Reply]:
+        text, stop, unfinished = (
+            self.column(name, index).tolist() for name in ("answer", "stop", "thought_unfinished")
+        )
+        return [
+            Reply(*row)
+            for row in zip(text, (s == "length" for s in stop), (u is True for u in unfinished), strict=True)
+        ]
+
+    def has_column(self, name: str) -> bool:
+        return self.table is not None and name in self.table.column_names
+
     def column(self, name: str, index: Index) -> np.ndarray:
         """Missing in the rows of shards that lack it."""
-        if self.table is None or name not in self.table.column_names:
+        if self.table is None or not self.has_column(name):
             return np.full(len(index), np.nan)
         values = self.table[name].take(index).to_numpy()
         return values.astype(np.float64) if values.dtype == np.float32 else values
 
     def answer_scores(self, name: str, index: Index) -> list[Float[np.ndarray, " token"]]:
-        """A per-token column without the stop token, unless that is all there is."""
-        counts = self.column("answer_tokens", index)
-        return [row[: max(n, 1)].astype(np.float64) for row, n in zip(self.column(name, index), counts, strict=True)]
+        """A per-token column without any thought or the stop token, unless the answer has no token of its own."""
+        stops, starts = self.column("answer_tokens", index), np.nan_to_num(self.column("thought_tokens", index))
+        starts = np.where(starts < stops, starts, 0).astype(int)
+        rows = zip(self.column(name, index), starts, stops, strict=True)
+        return [row[start : max(stop, 1)].astype(np.float64) for row, start, stop in rows]
 
     def holds(self, name: str, index: Index) -> Bool[np.ndarray, " question"]:
         """Which rows have the tensor `name`."""

@@ -39,7 +39,18 @@ SCHEMA = pa.schema(
         "token_entropy": pa.list_(pa.float32()),
     }
 )
-OPTIONAL = pa.schema({"subject_start": pa.int32(), "subject_stop": pa.int32()})  # format 1 has none of these
+OPTIONAL = pa.schema(  # format 1 has none of these
+    {
+        "subject_start": pa.int32(),
+        "subject_stop": pa.int32(),
+        "token_text": pa.list_(pa.string()),
+        "token_locality": pa.list_(pa.float32()),
+        "option_logprob": pa.list_(pa.float32()),
+        "thought": pa.string(),
+        "thought_tokens": pa.int32(),
+        "thought_unfinished": pa.bool_(),
+    }
+)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """A cache's folder: a manifest, the questions with their labels, and immutable shards. See docs/cache-format.md."""
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,14 +35,13 @@ _FIELDS = {
     "category": pa.string(),
     "id": pa.string(),
     "group": pa.string(),
+    "context": pa.string(),
+    "history": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
+    "choices": pa.list_(pa.string()),
+    "response": pa.string(),
 }
 _LABELS = {"known": pa.bool_(), "exact_match": pa.bool_()}
-_QUESTIONS = pa.schema(_FIELDS | {"extra": pa.string()} | _LABELS)
-
-
-def key_of(text: str) -> str:
-    """What ties a question to its row in a shard."""
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+_QUESTIONS = pa.schema(_FIELDS | {"extra": pa.string(), "given_label": pa.bool_()} | _LABELS)
 
 
 class Store:
@@ -107,8 +105,8 @@ class Store:
             columns = upgrade_questions(table.to_pydict())
             finished = table.schema.metadata[b"finished"] == b"true"
             questions = [
-                Question(**{name: columns[name][row] for name in _FIELDS}, extra=json.loads(extra))
-                for row, extra in enumerate(columns["extra"])
+                Question(**{name: columns[name][row] for name in _FIELDS}, extra=json.loads(extra), known=given)
+                for row, (extra, given) in enumerate(zip(columns["extra"], columns["given_label"], strict=True))
             ]
             labels = {name: columns[name] for name in _LABELS}
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -118,6 +116,7 @@ class Store:
     def write_questions(self, questions: Sequence[Question], labels: Labels | None, manifest: Manifest) -> None:
         columns: dict[str, Any] = {name: [getattr(q, name) for q in questions] for name in _FIELDS}
         columns["extra"] = [json.dumps(dict(q.extra), default=_jsonable) for q in questions]
+        columns["given_label"] = [q.known for q in questions]
         columns |= labels or dict.fromkeys(_LABELS, [None] * len(questions))
         about = {"finished": json.dumps(labels is not None), "manifest": json.dumps(manifest.to_json())}
         write_atomically(self._questions, parquet_bytes(pa.table(columns, schema=_QUESTIONS.with_metadata(about))))
@@ -200,7 +199,10 @@ class Store:
     def _was_labelled_under(self, manifest: Manifest) -> bool:
         if (spare := self._spare_manifest()) is None:
             return manifest.grading_rules == 1
-        return agree(manifest, spare) and spare.grading_rules == manifest.grading_rules
+        return agree(manifest, spare) and (spare.grading_rules, spare.grader) == (
+            manifest.grading_rules,
+            manifest.grader,
+        )
 
     def _readable_shards(self) -> list[DiskShard]:
         shards = []

@@ -9,14 +9,16 @@ Json = Mapping[str, Any]
 def upgrade_manifest(manifest: Json) -> Json:
     """Of a cache or an abstainer. Format 1 knew one way to grade and to render, and a model by its weights alone."""
     if manifest["format"] == 1:
-        added = {"behaviour": None, "grading_rules": 1, "rendering_rules": 1, "format1_shards": None}
-        manifest = {**manifest, **added, "format": 2}
+        added = {"behaviour": None, "grading_rules": 1, "grader": None, "slots": [], "format1_shards": None}
+        prompt = {**manifest["prompt"], "thinking": False, "text_only": True}
+        manifest = {**manifest, **added, "prompt": prompt, "format": 2}
     return manifest
 
 
 def upgrade_questions(columns: Json) -> Json:
-    """Format 1 had no groups."""
-    return {"group": [None] * len(columns["text"]), **columns}
+    """A question of format 1 was its text, its gold answers, its category, its id and its file's other columns."""
+    added = ("group", "context", "history", "choices", "response", "given_label")
+    return {**dict.fromkeys(added, [None] * len(columns["text"])), **columns}
 
 
 def upgrade_abstainer(about: Json) -> Json:

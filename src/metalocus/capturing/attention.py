@@ -124,8 +124,8 @@ def _encoded(session: Session, question: Any) -> tuple[list[str], list[Tokens]]:
         prompts = [session.checked_ids(as_ids(side)) for side in sides]
         texts = [session.backend.tokenizer.decode(tokens.tolist()) for tokens in prompts]
     else:
-        texts = [q.text for q in as_questions(sides)]
-        prompts = session.text.encode(texts[:2])
+        asked = as_questions(sides)
+        texts, prompts = [q.text for q in asked], session.text.encode(asked[:2])
     if len(texts) > 2:
         raise InputError(f"show_attention takes one question or two, not {len(texts)}.")
     return texts, prompts

@@ -9,24 +9,42 @@ from typing import Any
 
 from metalocus.backends.backend import Backend
 from metalocus.cache.cache import Cache
-from metalocus.cache.labels import GRADING_RULES, grade, warn_if_outdated
+from metalocus.cache.labels import (
+    GRADING_RULES,
+    Labels,
+    check_gold,
+    is_custom,
+    name_of,
+    warn_if_often_cut_off,
+    warn_if_outdated,
+)
+from metalocus.cache.manifest import Manifest
+from metalocus.cache.opening import labels_of
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
-from metalocus.cache.store import Store, key_of
+from metalocus.cache.store import Store
+from metalocus.capturing.extend import merged, session_in, stored_labels
+from metalocus.capturing.jobs import Job, jobs_for, with_subjects
 from metalocus.capturing.manifest import manifest_of
 from metalocus.capturing.observe import Observer
 from metalocus.capturing.resume import take_over
 from metalocus.engine.session import Session
 from metalocus.errors import InputError, checked_count, warn
+from metalocus.questions.grading import Grader, checked_grader
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
+from metalocus.questions.slots import checked_slots
 from metalocus.sites import block_of, kind_of, residual_sites
-from metalocus.text.align import Subject, subjects
-from metalocus.text.render import Tokens
 from metalocus.workers import Workers
 
 MAX_NEW_TOKENS = 16
+
+
+class GraderError(InputError):
+    """A grader failed after the answers were made. `cache` holds them, ready for `relabel`."""
+
+    cache: Cache
 
 
 def capture(
@@ -36,21 +54,27 @@ def capture(
     prompt: Prompt | None = None,
     path: str | Path | None = None,
     max_new_tokens: int = MAX_NEW_TOKENS,
+    grader: str | Grader | None = None,
     hooks: Sequence[str] = (),
     token_budget: int | None = None,
 ) -> Cache:
     """Ask each question once, and keep its answer, its label and all that the analyses need.
 
+    A question with a `response` is not answered: that text is scored.
+
     Args:
         questions: `Question`s or strings, or anything that `load_questions` reads.
-        prompt: Left out, an instruction and three examples, after which the first token is the answer's.
+        prompt: Left out, an instruction and examples, after which the first token is the answer's. Under
+            `grader="number"` they ask for the working.
         path: A folder. The same call then resumes after any interruption, and more questions extend it.
         max_new_tokens: Longer answers are cut off, which may cost them their label; `frame.stop` says which were.
+            Working needs a few hundred, and a thought more.
+        grader: As in `grade`. A folder remembers it.
         hooks: More sites to keep, as `"blocks.3.hook_mlp_out"`, or `"hook_mlp_out"` for that of every block.
         token_budget: Tokens in a batch. More is faster on a GPU; fewer take less memory, and lose less to a kill.
     """
-    with Session(model, prompt, token_budget) as session:
-        return capture_with(Workers(), session, as_questions(questions), path, max_new_tokens, hooks)
+    with session_in(path, model, prompt, checked_grader(grader), token_budget) as session:
+        return capture_with(Workers(), session, as_questions(questions), path, max_new_tokens, hooks, grader)
 
 
 def capture_with(
@@ -60,96 +84,123 @@ def capture_with(
     path: str | Path | None,
     max_new_tokens: int,
     hooks: Sequence[str],
+    grader: str | Grader | None = None,
 ) -> Cache:
     max_new_tokens = checked_count(max_new_tokens, "max_new_tokens")
     observer = Observer(session, _sites(session.backend, hooks), max_new_tokens)
-    texts = [question.text for question in questions]
-    prompts = dict(zip(texts, session.text.encode(texts, room=max_new_tokens), strict=True))
-    session.text.warn_if_thinking()
-    if len(prompts) < len(texts) and workers.leads:
-        warn(f"{len(texts) - len(prompts)} questions are repeats. The checks count each with its repeats as one.")
-    manifest = manifest_of(session, observer.sites, max_new_tokens)
-    if path is None:
-        observer = replace(observer, subjects=_subjects(session, questions, prompts))
-        return Cache(Rows(manifest, list(_shards(observer, observer.plan(prompts), prompts, 0, workers))), questions)
+    jobs = jobs_for(session, questions, max_new_tokens)
+    if workers.leads:
+        _warn_before_the_work(session, questions, len(jobs), grader, max_new_tokens)
+    slots = tuple(checked_slots(session.text.prompt, questions))
+    manifest = replace(manifest_of(session, observer.sites, max_new_tokens), grader=name_of(grader), slots=slots)
+    if path is not None:
+        return _into_folder(Store(path), workers, observer, manifest, questions, jobs, grader)
+    check_gold(questions, manifest.grading_rules, grader)
+    batches = observer.plan(list(with_subjects(session, jobs, questions).values()))
+    rows = Rows(manifest, list(_shards(observer, batches, 0, workers)))
+    return Cache(rows, questions, _labels(rows, questions, grader))
 
-    store = Store(path)
+
+def _into_folder(
+    store: Store,
+    workers: Workers,
+    observer: Observer,
+    live: Manifest,
+    questions: list[Question],
+    jobs: dict[str, Job],
+    grader: str | Grader | None,
+) -> Cache:
+    session, manifest, batches = observer.session, live, []
     with store.claimed() if workers.leads else nullcontext():
         if workers.leads:
             if not store.has_shards():
-                store.begin(manifest)
-            everything = _merged(store.earlier_questions(), questions)
-            manifest, done = take_over(store, manifest, everything, partial(_ask_again, observer))
-            store.write_questions(everything, None, manifest)
-        manifest = workers.gather([manifest])[0]  # the leader's
-        found = workers.gather([_subjects(session, everything, prompts)] if workers.leads else [])[0]
-        observer = replace(observer, subjects=found)
-        batches = workers.gather(_remaining(observer, prompts, done) if workers.leads else [])
-        for shard in _shards(observer, workers.share(batches), prompts, len(prompts) - sum(map(len, batches)), workers):
+                store.begin(live)
+            everything = merged(store.earlier_questions(), questions, live.prompt)
+            manifest, done = take_over(store, live, everything, partial(_ask_again, observer))
+            checked_slots(manifest.prompt, everything, required=manifest.slots)
+            if grader is None and is_custom(manifest.grader):
+                kept = stored_labels(store, manifest, everything)
+            else:
+                kept, manifest = None, replace(manifest, grader=name_of(grader) or manifest.grader)
+                check_gold(everything, manifest.grading_rules, grader or manifest.grader)
+                store.write_manifest(manifest)
+                store.write_questions(everything, None, manifest)
+            batches = _remaining(observer, list(with_subjects(session, jobs, everything).values()), done)
+        manifest, batches = workers.gather([manifest])[0], workers.gather(batches)  # the leader's
+        for shard in _shards(observer, workers.share(batches), len(jobs) - sum(map(len, batches)), workers):
             store.add(shard, manifest)
         workers.wait()
         rows = Rows(manifest, store.shards(manifest))
         if not workers.leads:
-            return Cache(rows, questions)
-        finished = [question for question in everything if key_of(question.text) in rows.index]
-        labels = grade(finished, rows.answers(finished), manifest.grading_rules)
+            return Cache(rows, questions, labels_of(rows, questions, grader))
+        finished = list(filter(rows.has, everything))
+        labels = kept or _labels(rows, finished, grader)
         if len(finished) == len(everything):  # or else an earlier, larger capture is still unfinished
             store.write_questions(everything, labels, manifest)
-    if manifest.grading_rules != GRADING_RULES:
+    if manifest.grading_rules != GRADING_RULES and manifest.grader is None:
         warn_if_outdated(store.path, finished, rows.answers(finished), labels)
-    return Cache(rows, questions, labels if finished == questions else None)
+    return _part_asked(Cache(rows, finished, labels), rows, questions, grader)
 
 
-def _shards(
-    observer: Observer, batches: list[list[str]], prompts: dict[str, Tokens], done: int, workers: Workers
-) -> Iterator[Shard]:
+def _part_asked(whole: Cache, rows: Rows, questions: list[Question], grader: str | Grader | None) -> Cache:
+    """The call's own questions. Those that the folder holds just so are not graded a second time."""
+    if whole.questions == questions:
+        return whole
+    places = {question: place for place, question in enumerate(whole.questions)}
+    if all(question in places for question in questions):
+        frame = whole.frame.iloc[[places[question] for question in questions]]
+        return Cache(rows, questions, {name: frame[name].tolist() for name in ("known", "exact_match")})
+    return Cache(rows, questions, labels_of(rows, questions, grader))
+
+
+def _labels(rows: Rows, questions: list[Question], grader: str | Grader | None) -> Labels:
+    made = rows.manifest
+    try:
+        labels = labels_of(rows, questions, grader)
+    except InputError as cause:
+        error = GraderError(f"{cause} No answer is lost: this error's .cache holds them all, ready for relabel.")
+        error.cache = Cache(
+            rows, questions, labels_of(rows, questions, name_of(grader) if callable(grader) else "exact")
+        )
+        raise error from cause.__cause__
+    warn_if_often_cut_off(rows.replies(rows.locate(questions)), made.grader, made.max_new_tokens)
+    return labels
+
+
+def _warn_before_the_work(session: Session, questions: list[Question], n_jobs: int, grader: object, limit: int) -> None:
+    session.text.warn_if_thinking()
+    if n_jobs < len(questions):
+        warn(f"{len(questions) - n_jobs} questions are repeats. The checks count each with its repeats as one.")
+    generates = any(question.response is None for question in questions)
+    if generates and limit == MAX_NEW_TOKENS and (grader == "number" or session.text.prompt.thinking):
+        warn(
+            f"Answers are cut off at {limit} tokens, which is seldom enough to work or think in. Raise max_new_tokens."
+        )
+
+
+def _shards(observer: Observer, batches: list[list[Job]], done: int, workers: Workers) -> Iterator[Shard]:
     total = done + sum(map(len, batches))
     with workers.progress(total=total, initial=done, desc="Capturing", unit=" questions") as progress:
         for batch in batches:
-            for shard in observer.session.attempt(batch, lambda texts: observer(texts, prompts)):
+            for shard in observer.session.attempt(batch, observer):
                 yield shard
                 progress.update(len(shard.table))
 
 
-def _subjects(session: Session, questions: list[Question], prompts: dict[str, Tokens]) -> dict[str, Subject]:
-    """A category's wording is read from all of its `questions`, also those that this call does not ask."""
-    others = [question.text for question in questions if question.text not in prompts]
-    known = prompts | dict(zip(others, session.text.encode(others), strict=True))
-    found = subjects([known[q.text] for q in questions], [q.category for q in questions], session.text.frame)
-    return {question.text: subject for question, subject in zip(questions, found, strict=True)}
+def _ask_again(observer: Observer, question: Question) -> list[Shard]:
+    return list(observer.session.attempt(list(jobs_for(observer.session, [question], 0).values()), observer))
 
 
-def _ask_again(observer: Observer, text: str) -> list[Shard]:
-    prompts = {text: observer.session.text.encode([text])[0]}
-    return list(observer.session.attempt([text], lambda texts: observer(texts, prompts)))
-
-
-def _remaining(observer: Observer, prompts: dict[str, Tokens], done: set[str]) -> list[list[str]]:
+def _remaining(observer: Observer, jobs: list[Job], done: set[str]) -> list[list[Job]]:
     """The batches still to run. Untouched ones keep their members, so resuming changes no bit of the result."""
-    whole = []
-    strays: dict[str, Tokens] = {}
-    for batch in observer.plan(prompts):
-        missing = [text for text in batch if key_of(text) not in done]
+    whole, strays = [], list[Job]()
+    for batch in observer.plan(jobs):
+        missing = [job for job in batch if job.key not in done]
         if len(missing) == len(batch):
             whole.append(batch)
         else:
-            strays |= {text: prompts[text] for text in missing}
+            strays += [replace(job, lead=0) for job in missing]
     return whole + observer.plan(strays)
-
-
-def with_stored_gold(earlier: list[Question], asked: list[Question]) -> list[Question]:
-    """A bare string does not erase the gold answers that a folder holds for it."""
-    before = {question.text: question for question in earlier}
-    return [before.get(q.text, q) if q == Question(q.text) else q for q in asked]
-
-
-def _merged(earlier: list[Question], asked: list[Question]) -> list[Question]:
-    """The folder's questions after this call. None is lost."""
-    before, asked = {question.text for question in earlier}, with_stored_gold(earlier, asked)
-    now = {question.text: question for question in asked}
-    if before <= now.keys():
-        return asked
-    return [now.get(q.text, q) for q in earlier] + [q for q in asked if q.text not in before]
 
 
 def _sites(backend: Backend, hooks: Sequence[str]) -> list[str]:

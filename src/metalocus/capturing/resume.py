@@ -9,12 +9,13 @@ from metalocus.cache.manifest import STRICT, TOLERANCE, Manifest, in_words, rela
 from metalocus.cache.provenance import foreign_shards
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import DiskShard, Shard
-from metalocus.cache.store import Store, key_of
+from metalocus.cache.store import Store
 from metalocus.errors import StoreError, warn
+from metalocus.questions.keys import row_key
 from metalocus.questions.question import Question
 from metalocus.sites import FINAL_NORM
 
-Ask = Callable[[str], Sequence[Shard]]
+Ask = Callable[[Question], Sequence[Shard]]
 
 
 def take_over(store: Store, live: Manifest, questions: Sequence[Question], ask: Ask) -> tuple[Manifest, set[str]]:
@@ -26,9 +27,9 @@ def take_over(store: Store, live: Manifest, questions: Sequence[Question], ask: 
     stored = store.find_manifest()
     if stored is not None and (difference := in_words(stored.differences(live))):
         raise _refusal(store, difference)
-    # Only format 1 leaves no copy of a lost manifest.
-    manifest = stored or replace(live, behaviour=None, grading_rules=1, rendering_rules=1, format1_shards=None)
-    shards, texts = store.repair(), {key_of(question.text): question.text for question in questions}
+    as_then = replace(live.prompt, text_only=True)  # only format 1 leaves no copy of a lost manifest
+    manifest = stored or replace(live, behaviour=None, grading_rules=1, format1_shards=None, prompt=as_then)
+    shards, asked = store.repair(), {row_key(question, manifest.prompt): question for question in questions}
     foreign = foreign_shards(manifest, shards)
     if stored is None and foreign:
         raise _refusal(store, f"its manifest is lost, and its shards show {next(iter(foreign.values()))}")
@@ -36,12 +37,12 @@ def take_over(store: Store, live: Manifest, questions: Sequence[Question], ask: 
 
     if manifest.format1_shards is None:
         old = [shard for shard in own if shard.manifest_copy is None]
-        foreign |= _unvouched(store, manifest, old, texts, ask)
+        foreign |= _unvouched(store, manifest, old, asked, ask)
         vouched = tuple(shard.name for shard in old if shard not in foreign)
         manifest = replace(manifest, behaviour=manifest.behaviour or live.behaviour, format1_shards=vouched)
     elif live.user_hooks:  # they may act only on what the probe lacks, such as a certain token
-        askable = next((shard for shard in own if texts.keys() & shard.keys), None)
-        if askable and not _repeats(manifest, askable, texts, ask):
+        askable = next((shard for shard in own if asked.keys() & shard.keys), None)
+        if askable and not _repeats(manifest, askable, asked, ask):
             raise _refusal(store, "the hooks attached to the model now give other numbers")
 
     store.set_aside(foreign)
@@ -52,13 +53,13 @@ def take_over(store: Store, live: Manifest, questions: Sequence[Question], ask: 
 
 
 def _unvouched(
-    store: Store, manifest: Manifest, shards: Sequence[DiskShard], texts: dict[str, str], ask: Ask
+    store: Store, manifest: Manifest, shards: Sequence[DiskShard], asked: dict[str, Question], ask: Ask
 ) -> dict[DiskShard, str]:
     """The format 1 shards that the cache can do without, and that the model does not repeat a question of."""
-    unasked = {shard: "none of its questions is this cache's" for shard in shards if not texts.keys() & shard.keys}
-    differing = [shard for shard in shards if shard not in unasked and not _repeats(manifest, shard, texts, ask)]
+    unasked = {shard: "none of its questions is this cache's" for shard in shards if not asked.keys() & shard.keys}
+    differing = [shard for shard in shards if shard not in unasked and not _repeats(manifest, shard, asked, ask)]
     held = {key for shard in shards if shard not in unasked and shard not in differing for key in shard.keys}
-    if needed := [shard.name for shard in differing if (texts.keys() & shard.keys) - held]:
+    if needed := [shard.name for shard in differing if (asked.keys() & shard.keys) - held]:
         raise _refusal(
             store,
             f"asked again, the model gives other numbers than {len(needed):,} of its {len(shards):,} shards hold "
@@ -68,12 +69,12 @@ def _unvouched(
     return unasked | dict.fromkeys(differing, "the model gives other numbers")
 
 
-def _repeats(manifest: Manifest, shard: DiskShard, texts: dict[str, str], ask: Ask) -> bool:
+def _repeats(manifest: Manifest, shard: DiskShard, asked: dict[str, Question], ask: Ask) -> bool:
     """Whether the shard's longest question, which shows the most of a model, comes out as it did."""
     lengths = dict(zip(shard.keys, shard.table["prompt_tokens"].to_pylist(), strict=True))
-    question = Question(texts[max((key for key in lengths if key in texts), key=lengths.__getitem__)])
+    question = asked[max((key for key in lengths if key in asked), key=lengths.__getitem__)]
 
-    site, again = f"prompt/{FINAL_NORM}", ask(question.text)
+    site, again = f"prompt/{FINAL_NORM}", ask(question)
     if again[0].tensor(site).dtype != shard.tensor(site).dtype:
         return False
 

@@ -17,6 +17,7 @@ from metalocus.causal.token_pairs import TokenPair
 from metalocus.engine.batch import Batch
 from metalocus.engine.edits import Edit, Keep, Text, Trial
 from metalocus.engine.session import Session
+from metalocus.questions.question import Question
 from metalocus.sites import resid_post
 from metalocus.text.align import Alignment, stretches
 from metalocus.text.render import Tokens
@@ -27,9 +28,9 @@ class Cast:
     """Who gives and who receives, in each condition of one pair."""
 
     pair: TokenPair
-    roles: Mapping[str, tuple[str, str]]
+    roles: Mapping[str, tuple[Question, Question]]
     """By condition: the recipient's question and the donor's."""
-    prompts: Mapping[str, Tokens]
+    prompts: Mapping[Question, Tokens]
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Interpolation:
                 starts[recipient] = min([starts[recipient], *matched])
                 starts[donor] = min([starts[donor], *matched.values()])
                 numbers = (len(texts) + questions.index(question) for question in (recipient, donor))
-                cases.append(_Case(place, condition, donor, *numbers, list(matched), list(matched.values())))
+                cases.append(_Case(place, condition, donor.text, *numbers, list(matched), list(matched.values())))
             texts += [self.scoring.text(cast.pair, cast.prompts[question], starts[question]) for question in questions]
         return texts, cases
 

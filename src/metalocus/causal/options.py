@@ -24,10 +24,12 @@ def checked_numbers(values: object, name: str) -> list[float]:
     return sorted({float(value) for value in listed})
 
 
-def session_for(model: object, origins: Iterable[Manifest], prompt: Prompt | None, token_budget: int | None) -> Session:
+def session_for(
+    model: object, origins: Iterable[Manifest], prompt: Prompt | None, token_budget: int | None, grader: object = None
+) -> Session:
     """A session with the prompt that the questions' labels came from, if they came from a cache."""
     made = list({id(origin): origin for origin in origins}.values())
-    session = Session(model, prompt if prompt is not None or not made else made[0].prompt, token_budget)
+    session = Session(model, prompt if prompt is not None or not made else made[0].prompt, token_budget, grader=grader)
     for origin in made:
         live = manifest_of(session, origin.sites, origin.max_new_tokens)
         changed = changes_since(origin, live, session)

@@ -13,10 +13,11 @@ from jaxtyping import Float
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from metalocus.analysis.groups import checked_cache
-from metalocus.cache.cache import Cache, identity_of
+from metalocus.cache.cache import Cache
 from metalocus.cache.store import Manifest
 from metalocus.errors import InputError, NotTestableError, checked_count, warn
 from metalocus.questions.grading import normalize
+from metalocus.questions.keys import identity_of
 from metalocus.questions.load import load_pairs
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
@@ -59,7 +60,7 @@ class Pairs(list[Pair]):
         ]
         rows = [tuple(np.nan if value is None else value for value in row) for row in rows]
         frame = pd.DataFrame(rows, columns=["pair", "category", "known", "known_answer", "unknown", "unknown_answer"])
-        units = units_of([question for pair in self for question in pair]).reshape(-1, 2)
+        units = units_of([question for pair in self for question in pair], self.prompt).reshape(-1, 2)
         return frame.assign(unit=joined(units.tolist(), 2 * len(self))[units[:, 0]])
 
     def __repr__(self) -> str:
@@ -91,7 +92,7 @@ def find_pairs(cache: Cache, wanted: int, seed: int) -> Pairs:
     rng, questions = seeded(seed), view.questions
     if view.labels_are_categories:
         questions = [replace(question, category=None) for question in questions]
-    entropy = dict(zip((q.text for q in questions), view.column("entropy"), strict=True))
+    entropy = dict(zip(questions, view.column("entropy"), strict=True))
     sides: dict[str | None, tuple[list[Question], list[Question]]] = defaultdict(lambda: ([], []))
     shuffled = rng.permutation(np.sort(np.unique(view.identities, return_index=True)[1]))
     for row in shuffled[~pd.Index(view.units[shuffled]).duplicated()]:
@@ -99,7 +100,7 @@ def find_pairs(cache: Cache, wanted: int, seed: int) -> Pairs:
         if len(side) < max(POOL, wanted):
             side.append(questions[row])
 
-    matches = [_match(*both, wanted, by_wording=category is None) for category, both in sides.items()]
+    matches = [_match(*both, wanted, view.prompt, by_wording=category is None) for category, both in sides.items()]
     pairs = Pairs([pair for turn in zip_longest(*matches) for pair in turn if pair][:wanted])
     if not pairs:
         raise NotTestableError(
@@ -107,7 +108,7 @@ def find_pairs(cache: Cache, wanted: int, seed: int) -> Pairs:
             "gold answers. Add questions, or pass your own pairs to patch_sweep."
         )
     origin = Origin(view.manifest, view.names, by_wording=any(pair[0].category is None for pair in pairs))
-    donors = choose_donors(pairs, [q for _, unknown in sides.values() for q in unknown], entropy, seed)
+    donors = choose_donors(pairs, [q for _, unknown in sides.values() for q in unknown], entropy, seed, view.prompt)
     for pair, chosen in zip(pairs, donors, strict=True):
         pair.origin, pair.donors = origin, chosen
     return pairs
@@ -130,7 +131,11 @@ def as_pairs(pairs: Any) -> Pairs:
 
 
 def choose_donors(
-    pairs: Sequence[Pair], pool: Sequence[Question], entropy: Mapping[str, float] | None, seed: int
+    pairs: Sequence[Pair],
+    pool: Sequence[Question],
+    entropy: Mapping[Question, float] | None,
+    seed: int,
+    prompt: Prompt | None,
 ) -> list[dict[str, Question]]:
     """For each pair, Unknown questions from `pool` to stand in for its Known donor, each used once in each role.
 
@@ -141,17 +146,17 @@ def choose_donors(
     donors: list[dict[str, Question]] = [{} for _ in pairs]
     for category in dict.fromkeys(unknown.category for _, unknown in pairs):
         numbers = [number for number, pair in enumerate(pairs) if pair[1].category == category]
-        candidates = list({identity_of(q.text): q for q in pool if q.category == category}.values())
+        candidates = list({identity_of(q, prompt): q for q in pool if q.category == category}.values())
         recipients = [pairs[number][1] for number in numbers]
-        barred = _conflicts(recipients, candidates)
-        barred |= _conflicts([Question(pairs[number][0].text) for number in numbers], candidates)
+        barred = _conflicts(recipients, candidates, prompt)
+        barred |= _conflicts(
+            [replace(pairs[number][0], aliases=(), group=None) for number in numbers], candidates, prompt
+        )
         costs = {
             "unknown_donor": -_similarity(recipients, candidates) if category is None else rng.random(barred.shape)
         }
         if entropy is not None:
-            gaps = np.subtract.outer(
-                [entropy[pairs[i][0].text] for i in numbers], [entropy[q.text] for q in candidates]
-            )
+            gaps = np.subtract.outer([entropy[pairs[i][0]] for i in numbers], [entropy[q] for q in candidates])
             costs["matched_unknown_donor"] = np.where(np.abs(gaps) <= CALIPER, np.abs(gaps), np.inf)
         for role, cost in costs.items():
             for row, column in _cheapest(np.where(barred, np.inf, cost), len(numbers)):
@@ -159,11 +164,14 @@ def choose_donors(
     return donors
 
 
-def _match(known: list[Question], unknown: list[Question], n: int, *, by_wording: bool) -> list[Pair]:
+def _match(known: list[Question], unknown: list[Question], n: int, prompt: Prompt, *, by_wording: bool) -> list[Pair]:
     if not known or not unknown:
         return []
     cost = -_similarity(known, unknown) if by_wording else np.add.outer(np.arange(len(known)), np.arange(len(unknown)))
-    return [Pair((known[i], unknown[j])) for i, j in _cheapest(np.where(_conflicts(known, unknown), np.inf, cost), n)]
+    return [
+        Pair((known[i], unknown[j]))
+        for i, j in _cheapest(np.where(_conflicts(known, unknown, prompt), np.inf, cost), n)
+    ]
 
 
 def _cheapest(cost: Float[np.ndarray, "row column"], n: int) -> list[tuple[int, int]]:
@@ -180,11 +188,11 @@ def _cheapest(cost: Float[np.ndarray, "row column"], n: int) -> list[tuple[int, 
     return list(cells.items())
 
 
-def _conflicts(left: Sequence[Question], right: Sequence[Question]) -> np.ndarray:
+def _conflicts(left: Sequence[Question], right: Sequence[Question], prompt: Prompt | None) -> np.ndarray:
     """Where two questions are one unit, or share a gold answer."""
 
     def marks(question: Question) -> set[int | str]:
-        return {*marks_of(question), *(normalize(alias) or alias for alias in question.aliases)}
+        return {*marks_of(question, prompt), *(normalize(gold) or gold for gold in question.gold_answers())}
 
     holders = defaultdict(list)
     for column, question in enumerate(right):

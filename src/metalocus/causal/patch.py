@@ -19,6 +19,7 @@ from metalocus.engine.metrics import likeliest
 from metalocus.engine.session import Session
 from metalocus.errors import InputError, NotTestableError, checked_count
 from metalocus.questions.prompt import Prompt
+from metalocus.questions.question import Question
 from metalocus.sites import checked_layers, hf_index, resid_post
 from metalocus.text.render import Tokens
 from metalocus.workers import Workers
@@ -139,29 +140,29 @@ def _conditions(controls: Sequence[str]) -> list[str]:
 
 def _casts(session: Session, pairs: Pairs, encoded: list[TokenPair], conditions: list[str], seed: int) -> list[Cast]:
     prompts = {
-        q.text: tokens
+        question: tokens
         for pair, own in zip(pairs, encoded, strict=True)
-        for q, tokens in zip(pair, (own.source, own.target), strict=True)
+        for question, tokens in zip(pair, (own.source, own.target), strict=True)
     }
-    others = [q.text for pair in pairs for q in pair.donors.values()]
+    others = [question for pair in pairs for question in pair.donors.values()]
     prompts |= dict(zip(others, session.text.encode(others), strict=True))
     donors = [pair.donors for pair in pairs]
     if {"unknown_donor", "matched_unknown_donor"} & {*conditions} and not all(pair.origin for pair in pairs):
         # Without a cache to draw on, the pairs lend each other their Unknown questions.
         entropy = _entropies(session, prompts) if "matched_unknown_donor" in conditions else None
-        donors = list(choose_donors(pairs, [unknown for _, unknown in pairs], entropy, seed))
+        donors = list(choose_donors(pairs, [unknown for _, unknown in pairs], entropy, seed, session.text.prompt))
     casts = []
     for (known, unknown), own, lent in zip(pairs, encoded, donors, strict=True):
-        roles = dict.fromkeys((PATCH, "noise", "random_direction", "norm_only"), (unknown.text, known.text))
-        roles |= {"reverse": (known.text, unknown.text)} | {role: (unknown.text, q.text) for role, q in lent.items()}
+        roles = dict.fromkeys((PATCH, "noise", "random_direction", "norm_only"), (unknown, known))
+        roles |= {"reverse": (known, unknown)} | {role: (unknown, q) for role, q in lent.items()}
         casts.append(
             Cast(own, {condition: roles[condition] for condition in conditions if condition in roles}, prompts)
         )
     return casts
 
 
-def _entropies(session: Session, prompts: dict[str, Tokens]) -> dict[str, float]:
-    def read(questions: list[str]) -> dict[str, float]:
+def _entropies(session: Session, prompts: dict[Question, Tokens]) -> dict[Question, float]:
+    def read(questions: list[Question]) -> dict[Question, float]:
         batch = session.run([Text(prompts[question]) for question in questions], Keep())
         entropy = likeliest(batch.logits())[:, 2]
         session.backend.check_finite(entropy)

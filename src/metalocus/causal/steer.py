@@ -56,9 +56,9 @@ def steer_sweep(
         layer = checked_index(layer, session.backend.n_layers, "layer")
         steps, vector = checked_numbers(strengths, "strengths"), checked_direction(direction, session.backend.d_model)
         shifts = torch.cat([vector[None], random_directions(vector, n_random, seeded(seed))])
-        texts = [Text(tokens) for tokens in session.text.encode([question.text for question in asked])]
+        texts = [Text(tokens) for tokens in session.text.encode(asked)]
         session.text.warn_if_thinking()
-        gold = [session.text.first_tokens(question.aliases) for question in asked]
+        gold = [session.text.first_tokens(question.gold_answers()) for question in asked]
         steer = partial(_steer, session, texts, gold, layer, shifts.to(session.backend.device), steps)
         order = sorted(range(len(asked)), key=lambda number: -len(texts[number]))
         parts: list[pd.DataFrame] = []
@@ -70,7 +70,7 @@ def steer_sweep(
     frame.insert(1, "question", [asked[number].text for number in frame["row"]])
     frame.insert(2, "layer", layer)
     frame.insert(3, "condition", np.where(frame["draw"] == 0, "direction", "random_direction"))
-    return summarise(frame, layer, seed, units_of(asked))
+    return summarise(frame, layer, seed, units_of(asked, session.text.prompt))
 
 
 def _steer(

@@ -14,6 +14,7 @@ from metalocus.cache.store import Manifest
 from metalocus.causal.pairs import Pair, as_pairs
 from metalocus.engine.session import Session
 from metalocus.errors import InputError
+from metalocus.questions.keys import identity_of
 from metalocus.questions.question import Question
 from metalocus.text.align import Alignment
 from metalocus.text.ids import as_ids
@@ -95,7 +96,9 @@ def encode_pairs(session: Session, pairs: Sequence[Sequence[Side]], answers: Any
 def _units(pairs: Sequence[Sequence[Side]]) -> list[int]:
     if all(isinstance(side, Question) for sides in pairs for side in sides):
         return as_pairs(pairs).frame["unit"].tolist()
-    contents = [repr([side.text if isinstance(side, Question) else side.tolist() for side in sides]) for sides in pairs]
+    contents = [
+        repr([identity_of(side) if isinstance(side, Question) else side.tolist() for side in sides]) for sides in pairs
+    ]
     return pd.factorize(np.array(contents))[0].tolist()
 
 
@@ -108,12 +111,12 @@ def _as_side(side: Any) -> Side:
 
 
 def _tokens(session: Session, side: Side) -> Tokens:
-    return session.text.encode([side.text])[0] if isinstance(side, Question) else session.checked_ids(side)
+    return session.text.encode([side])[0] if isinstance(side, Question) else session.checked_ids(side)
 
 
 def _answers(session: Session, sides: Sequence[Side], given: Any) -> tuple[Answer, Answer]:
     if given is None:
-        given = [side.aliases[0] if isinstance(side, Question) and side.aliases else None for side in sides]
+        given = [side.gold_answers()[0] if isinstance(side, Question) and side.aliases else None for side in sides]
     elif isinstance(given, str) or not hasattr(given, "__len__") or not getattr(given, "ndim", 1) or len(given) != 2:
         raise InputError(f"Its answers must be (source's, target's), as text or token ids, not {given!r}.")
     source, target = (_answer(session, answer) for answer in given)

@@ -24,10 +24,19 @@ def run(
     group_column: Annotated[
         str | None, Option(help="Marks questions, such as rewordings of one, that the statistics take as one unit.")
     ] = None,
-    prompt: Annotated[
-        str | None, Option(help="'default', 'bare', a template with {question}, or a .json file of Prompt's fields.")
+    context_column: Annotated[str | None, Option(help="Of passages, if its name is unusual.")] = None,
+    history_column: Annotated[str | None, Option(help="Of earlier turns, likewise.")] = None,
+    choices_column: Annotated[str | None, Option(help="Of lists of choices, likewise.")] = None,
+    response_column: Annotated[
+        str | None, Option(help="Of answers written elsewhere, to score in place of the model's.")
     ] = None,
-    max_new_tokens: Annotated[int, Option(help="Longer answers are cut off.")] = 16,
+    known_column: Annotated[str | None, Option(help="Of ready labels, in place of a grader's.")] = None,
+    grader: Annotated[str | None, Option(help="alias, exact, number or choice. [default: by the question]")] = None,
+    prompt: Annotated[
+        str | None,
+        Option(help="'default', 'bare', 'thinking', a template with {question}, or a .json file of Prompt's fields."),
+    ] = None,
+    max_new_tokens: Annotated[int, Option(help="Longer answers are cut off. Working needs a few hundred.")] = 16,
     hooks: Annotated[str | None, Option(help="More sites to keep, such as hook_mlp_out,hook_attn_out.")] = None,
     pairs: Annotated[str, Option(help="How many pairs to patch, or a file of pairs.")] = "100",
     layers: Annotated[str | None, Option(help="Blocks to patch, such as 19,20, or 'all'. [default: 20]")] = None,

@@ -1,12 +1,14 @@
 """Texts that have been run once, and can now be read, edited and differentiated."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from metalocus.backends.backend import Backend
 from metalocus.engine.edits import Edit, Text, Trial
@@ -16,6 +18,7 @@ from metalocus.engine.tree import TreePass
 
 Pass = TreePass | PlainPass
 Values = Float[Tensor, "trial ..."]
+ROWS_OF_LOGITS = 256
 
 
 class Batch:
@@ -32,10 +35,18 @@ class Batch:
         run, place = self._homes[text]
         return run.kept[hook][run.kept_starts[place] : run.kept_starts[place + 1]]
 
-    def kept_of_each(self, hook: str, which: int = -1) -> Float[Tensor, "text width"]:
-        """One of each text's kept tokens; by default the last."""
-        rows = [(run, run.kept_starts[:-1] if which >= 0 else run.kept_starts[1:]) for _, run in self.passes]
-        return torch.cat([run.kept[hook][starts + which] for run, starts in rows])[self._order]
+    def kept_means(self, hooks: Sequence[str], spans: Mapping[int, range]) -> dict[str, Float[Tensor, "text width"]]:
+        """For some texts, in ascending order, the mean over a span of their kept tokens."""
+        parts, order = defaultdict(list), list[int]()
+        for members, run in self.passes:
+            starts = {text: run.kept_starts[place] for place, text in enumerate(members) if text in spans}
+            rows = [start + at for text, start in starts.items() for at in spans[text]]
+            offsets = np.cumsum([0, *(len(spans[text]) for text in starts)])[:-1]
+            chosen, cuts = (torch.as_tensor(x, dtype=torch.long, device=self.backend.device) for x in (rows, offsets))
+            for hook in hooks if starts else ():
+                parts[hook].append(embedding_bag(chosen, run.kept[hook].float(), cuts).to(run.kept[hook].dtype))
+            order += starts
+        return {hook: torch.cat(parts[hook])[np.argsort(order)] for hook in hooks}
 
     def mass(self) -> Float[Tensor, "2 text layer head pos"]:
         """Each token's attention within the paper's window and on the first token, padded on the right."""
@@ -46,6 +57,16 @@ class Batch:
     def logits(self) -> Float[Tensor, "text vocab"]:
         """Of the token after each text. Each must read only its last."""
         return self.measure([Trial(text) for text in range(len(self.texts))], LOGITS)
+
+    def logits_along(self) -> Iterator[tuple[int, Float[Tensor, "read vocab"]]]:
+        """Each text's number, with the logits at each of the tokens that it reads."""
+        trials = [Trial(text) for text in range(len(self.texts))]
+        for run, wave in self._waves(trials, ROWS_OF_LOGITS):
+            counts = [self.texts[text].n_read for text in wave]
+            targets = torch.zeros(sum(counts), dtype=torch.long, device=self.backend.device)
+            with self.backend.evaluating():
+                logits = run.read([self._in_its_pass(trials[text]) for text in wave], LOGITS, targets)
+            yield from zip(wave, logits.split(counts), strict=True)
 
     def measure(self, trials: Sequence[Trial], metric: Metric) -> Values:
         """The metric of each trial, summed over the tokens that its text reads."""

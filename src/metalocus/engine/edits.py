@@ -45,6 +45,8 @@ class Text:
     """The tokens whose activations are kept, which must include the ones that are read."""
     n_read: int = 1
     """How many of the last tokens a metric reads, adding up their values."""
+    lead: int = 0
+    """So many first tokens, such as a passage's, are run once for all batches in a row that begin with them."""
 
     @classmethod
     def kept_from(cls, tokens: Tokens, start: int, n_read: int = 1) -> "Text":

@@ -6,22 +6,23 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
-import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from metalocus.backends.backend import Backend
-from metalocus.engine.batch import Batch
+from metalocus.engine.batch import Batch, Pass
+from metalocus.engine.edits import Keep
 from metalocus.engine.lanes import Lanes
 from metalocus.engine.metrics import likeliest
 from metalocus.engine.plain import Cohort
+from metalocus.engine.step import Step
 from metalocus.engine.tree import TreePass
 from metalocus.text.render import Renderer
 
 
 class Decoder(Protocol):
-    def step(self, tokens: Int[np.ndarray, " row"]) -> tuple[Float[Tensor, "row vocab"], dict[str, Tensor]]:
-        """Append a token to each row. Gives the next logits, and the kept activations at the new token."""
+    def step(self, tokens: Int[np.ndarray, " row"]) -> Step:
+        """Append a token to each row."""
 
     def retain(self, staying: Sequence[int]) -> list[int]:
         """Drop all other rows, and say in which order these now stand."""
@@ -37,10 +38,8 @@ class Answer:
     token_entropy: list[float] = field(default_factory=list)
     stop: str | None = None
     """`"end_of_turn"`, `"line_end"`, `"length"` or `"cancelled"`, once it has ended."""
-    state: Float[Tensor, " width"] | None = None
-    """The kept activations, end to end, at the answer's last token; for an empty answer, at the prompt's."""
     n_run: int = 0
-    """How many of its tokens `state` has seen."""
+    """How many of its tokens the model has been given back."""
     has_text: bool = False
 
     @property
@@ -51,11 +50,22 @@ class Answer:
         self.stop = self.stop or "cancelled"
 
 
+class Watch(Protocol):
+    """Sees the model at every token of each answer, and then at the usual end token, unless it was cut off."""
+
+    @property
+    def keep(self) -> Keep: ...
+
+    def see(self, answers: Sequence[Answer], kept: dict[str, Tensor], mass: Tensor | None) -> None:
+        """Each answer's token number `n_run`, as in a `Step`."""
+
+
 class Generation(Iterator[tuple[Answer, int]]):
     """Yields each new token with its answer. It stops when no row is left, and goes on if more are then added."""
 
-    def __init__(self, backend: Backend, text: Renderer, hooks: Sequence[str] = ()) -> None:
-        self.backend, self.text, self.hooks = backend, text, hooks
+    def __init__(self, backend: Backend, text: Renderer, watch: Watch | None = None) -> None:
+        self.backend, self.text, self.watch = backend, text, watch
+        self._keep = watch.keep if watch else Keep()
         self._rows: dict[Decoder, list[Answer]] = {}
         self._ready: deque[tuple[Answer, int]] = deque()
         self._stop_tables: np.ndarray | None = None
@@ -78,18 +88,11 @@ class Generation(Iterator[tuple[Answer, int]]):
             return []
         with self.backend.evaluating():
             self._drop_finished()
-            self._keep_states(list(answers.values()), {hook: batch.kept_of_each(hook)[texts] for hook in self.hooks})
             self._choose(list(answers.values()), (batch.logits() if logits is None else logits)[texts])
             for members, run in batch.passes:
                 going = {at: answers[text] for at, text in enumerate(members) if self._goes_on(answers.get(text))}
-                if going and isinstance(run, TreePass):
-                    lanes = next((d for d in self._rows if isinstance(d, Lanes)), None) or Lanes(
-                        self.backend, self.hooks
-                    )
-                    lanes.join(run, list(going), max_new_tokens)
-                    self._rows.setdefault(lanes, []).extend(going.values())
-                elif going and not isinstance(run, TreePass):
-                    self._rows[Cohort(run, list(going), self.hooks)] = list(going.values())
+                if going:
+                    self._join(run, going, max_new_tokens)
         return list(answers.values())
 
     def __next__(self) -> tuple[Answer, int]:
@@ -104,18 +107,30 @@ class Generation(Iterator[tuple[Answer, int]]):
         with self.backend.evaluating():
             deque(self, maxlen=0)
 
+    def _join(self, run: Pass, going: dict[int, Answer], room: int) -> None:
+        if not isinstance(run, TreePass):
+            self._rows[Cohort(run, list(going), self._keep)] = list(going.values())
+            return
+        suitable = (lanes for lanes in self._rows if isinstance(lanes, Lanes) and lanes.suits(run))
+        lanes = next(suitable, None) or Lanes(self.backend, self._keep)
+        lanes.join(run, list(going), room)
+        self._rows.setdefault(lanes, []).extend(going.values())
+
     def _advance(self) -> None:
         self._drop_finished()
         for decoder, answers in self._rows.items():
-            logits, states = decoder.step(np.array([answer.token_ids[-1] for answer in answers]))
-            self._keep_states(answers, states)
-            self._choose(answers, logits)
+            tokens = [own.token_ids[own.n_run] if own.n_run < own.n_tokens else self.text.end_id for own in answers]
+            step = decoder.step(np.array(tokens))
+            if self.watch:
+                self.watch.see(answers, step.kept, step.mass)
+            for answer in answers:
+                answer.n_run += 1
+            self._choose(answers, step.logits)
 
     def _goes_on(self, answer: Answer | None) -> bool:
-        if answer is None:
+        if answer is None or answer.stop == "cancelled":
             return False
-        lacks_last_state = bool(self.hooks) and answer.stop == "length" and answer.n_run < answer.limit
-        return answer.stop is None or lacks_last_state
+        return answer.stop is None or (self.watch is not None and answer.n_run < len(answer.token_ids))
 
     def _drop_finished(self) -> None:
         for decoder, answers in list(self._rows.items()):
@@ -125,20 +140,15 @@ class Generation(Iterator[tuple[Answer, int]]):
             elif len(staying) < len(answers):
                 self._rows[decoder] = [answers[row] for row in decoder.retain(staying)]
 
-    def _keep_states(self, answers: list[Answer], states: dict[str, Tensor]) -> None:
-        if self.hooks:
-            for answer, state in zip(answers, torch.cat([states[hook] for hook in self.hooks], dim=1), strict=True):
-                answer.state = state.clone()  # a view would keep every row's alive
-                answer.n_run = len(answer.token_ids)
-
     def _choose(self, answers: list[Answer], logits: Float[Tensor, "row vocab"]) -> None:
         if self._stop_tables is None:
             self._stop_tables = self.text.stop_tables(logits.shape[-1]).numpy()
-        best = likeliest(logits)
+        going = [row for row, answer in enumerate(answers) if answer.stop is None]
+        if not going:
+            return
+        best = likeliest(logits if len(going) == len(answers) else logits[going])
         self.backend.check_finite(best)
-        for answer, (token, logprob, entropy) in zip(answers, best.tolist(), strict=True):
-            if answer.stop is not None:
-                continue
+        for answer, (token, logprob, entropy) in zip((answers[row] for row in going), best.tolist(), strict=True):
             answer.token_ids.append(int(token))
             answer.token_logprob.append(logprob)
             answer.token_entropy.append(entropy)

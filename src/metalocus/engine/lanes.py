@@ -11,9 +11,10 @@ from torch import Tensor
 
 from metalocus.backends.attention import Projected
 from metalocus.backends.backend import Backend
-from metalocus.engine.edits import Edit
+from metalocus.engine.edits import Edit, Keep
+from metalocus.engine.step import Step
 from metalocus.engine.taps import Taps
-from metalocus.engine.tiles import capped
+from metalocus.engine.tiles import WINDOW, capped
 from metalocus.engine.tree import TreePass
 from metalocus.engine.wave import Wave, run_wave
 
@@ -23,8 +24,8 @@ Stored = dict[int, Float[Tensor, "lane kv_head pos d_head"]]
 class Lanes:
     """A `Decoder` that rows of any length may join and leave between tokens. The rows fill the first lanes."""
 
-    def __init__(self, backend: Backend, hooks: Sequence[str]) -> None:
-        self.backend, self.hooks = backend, hooks
+    def __init__(self, backend: Backend, keep: Keep) -> None:
+        self.backend, self.keep = backend, keep
         self.prefix: TreePass | None = None
         self.keys: Stored = {}
         self.values: Stored = {}
@@ -32,6 +33,9 @@ class Lanes:
         self.filled = np.zeros(0, dtype=np.int64)
         self.limits = np.zeros(0, dtype=np.int64)
         self.edits: list[Sequence[Edit]] = []
+
+    def suits(self, run: TreePass) -> bool:
+        return None in (self.prefix, run.prefix) or self.prefix is run.prefix
 
     def join(self, run: TreePass, texts: Sequence[int], room: int) -> None:
         """Take over these texts, and with them the pass's keys and values, which it can then no longer use."""
@@ -69,9 +73,9 @@ class Lanes:
         self.edits = [self.edits[lane] for lane in order]
         return order.tolist()
 
-    def step(self, tokens: Int[np.ndarray, " row"]) -> tuple[Float[Tensor, "row vocab"], dict[str, Tensor]]:
+    def step(self, tokens: Int[np.ndarray, " row"]) -> Step:
         device, rows, positions = self.backend.device, np.arange(len(tokens)), self.shared + self.filled
-        taps = Taps(len(rows), device, self.hooks, rows)
+        taps = Taps(len(rows), device, self.keep.hooks, rows)
         for row, edits in enumerate(self.edits):
             for edit in edits:
                 taps.write(edit, rows[row : row + 1], positions[row : row + 1])
@@ -79,11 +83,30 @@ class Lanes:
         self.filled = self.filled + 1
         visible = np.hstack([np.arange(counts.max()) < counts[:, None] for counts in (self.shared, self.filled)])
         bias = torch.as_tensor(np.where(visible, 0, -np.inf).astype(np.float32), device=device)[:, None, None]
-        resid = run_wave(self.backend, Wave(tokens, positions, rows, rows), taps, partial(self._attend, column, bias))
-        return self.backend.driver.unembed(resid), taps.kept
+        watched, weights = self._watched(positions) if self.keep.attention else None, list[Tensor]()
+        attend = partial(self._attend, column, bias, watched, weights)
+        logits = self.backend.driver.unembed(run_wave(self.backend, Wave(tokens, positions, rows, rows), taps, attend))
+        if watched is None:
+            return Step(logits, taps.kept, None)
+        by_block = torch.stack(weights, dim=1)
+        in_text = torch.as_tensor(positions[:, None] >= np.arange(WINDOW + 1), device=device)[:, None, None]
+        return Step(logits, taps.kept, torch.stack([(by_block[..., :-1] * in_text).sum(-1), by_block[..., -1]]))
+
+    def _watched(self, positions: Int[np.ndarray, " row"]) -> Int[Tensor, "row 1 5"]:
+        """Each row's columns of attention for its new token, the three before it, and the first."""
+        nearest = (positions[:, None] - np.arange(WINDOW + 1)).clip(min=0)
+        wanted, shared = np.column_stack([nearest, np.zeros_like(positions)]), self.shared[:, None]
+        columns = np.where(wanted < shared, wanted, wanted - shared + shared.max())
+        return torch.as_tensor(columns, device=self.backend.device)[:, None]
 
     def _attend(
-        self, column: Int[Tensor, " row"], bias: Float[Tensor, "row 1 1 key"], layer: int, new: Projected
+        self,
+        column: Int[Tensor, " row"],
+        bias: Float[Tensor, "row 1 1 key"],
+        watched: Int[Tensor, "row 1 5"] | None,
+        weights: list[Tensor],
+        layer: int,
+        new: Projected,
     ) -> Float[Tensor, "row head d_head"]:
         n_rows, n_shared, device = len(column), int(self.shared.max()), new.keys.device
         keys, values = (stored[layer][:n_rows, :, : bias.shape[-1] - n_shared] for stored in (self.keys, self.values))
@@ -95,6 +118,8 @@ class Lanes:
         if self.prefix is not None and n_shared:
             scores = torch.cat([_each_row_times(q, self.prefix.keys[layer][:, :n_shared].mT), scores], dim=-1)
         pattern = capped(scores, new.softcap).add_(bias.to(device)).softmax(-1)
+        if watched is not None:
+            weights.append(pattern.flatten(1, 2).take_along_dim(watched.to(device), dim=-1).to(self.backend.device))
         z = pattern[..., n_shared:] @ values
         if self.prefix is not None and n_shared:
             z += _each_row_times(pattern[..., :n_shared], self.prefix.values[layer][:, :n_shared])

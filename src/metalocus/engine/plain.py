@@ -13,6 +13,7 @@ from torch import Tensor
 from metalocus.backends.backend import Backend, Hook
 from metalocus.engine.edits import Edit, Keep, Text, Trial
 from metalocus.engine.metrics import Metric, Targets, in_pieces
+from metalocus.engine.step import Step
 from metalocus.engine.taps import Taps
 from metalocus.engine.tiles import attention_mass
 from metalocus.errors import ModelError
@@ -98,8 +99,8 @@ class PlainPass:
 class Cohort:
     """A `Decoder` for some texts of one pass, which no other can join."""
 
-    def __init__(self, run: PlainPass, texts: Sequence[int], hooks: Sequence[str]) -> None:
-        self.backend, self.hooks = run.backend, hooks
+    def __init__(self, run: PlainPass, texts: Sequence[int], keep: Keep) -> None:
+        self.backend, self.keep = run.backend, keep
         self.tokens, self.past, self.edits = run.tokens, run.past, [text.edits for text in run.texts]
         self.retain(texts)
 
@@ -110,12 +111,19 @@ class Cohort:
             self.past = self.backend.driver.fork_cache(self.past, rows, self.tokens.shape[1])
         return list(staying)
 
-    def step(self, tokens: Int[np.ndarray, " row"]) -> tuple[Float[Tensor, "row vocab"], dict[str, Tensor]]:
+    def step(self, tokens: Int[np.ndarray, " row"]) -> Step:
         self.tokens = torch.cat([self.tokens, self.tokens.new_tensor(tokens)[:, None]], dim=1)
         n_rows, length = self.tokens.shape
-        taps = _taps(self.backend, self.edits, length, self.hooks, np.arange(1, n_rows + 1) * length - 1)
+        taps = _taps(self.backend, self.edits, length, self.keep.hooks, np.arange(1, n_rows + 1) * length - 1)
         start = 0 if self.past is None else length - 1
-        return forward(self.backend, self.tokens, taps, self.past, start)[:, 0], taps.kept
+        by_block: list[Tensor] = []
+
+        def keep_mass(pattern: Tensor) -> None:
+            by_block.append(attention_mass(pattern[..., -1:, :])[..., 0].to(self.backend.device))
+
+        hooks = [(name, keep_mass) for name in pattern_hooks(self.backend)] if self.keep.attention else []
+        logits = forward(self.backend, self.tokens, taps, self.past, start, hooks=hooks)[:, 0]
+        return Step(logits, taps.kept, torch.stack(by_block, dim=2) if hooks else None)
 
 
 def pattern_hooks(backend: Backend) -> list[str]:

@@ -71,14 +71,14 @@ def _on_the_tree(backend: Backend) -> Float[Tensor, "4 vocab"]:
     """Both texts' logits but one, through a shared node and a fork; then their last, through a decoding step."""
     texts = [Text.kept_from(tokens[:-1], 4) for tokens in _TEXTS]
     run = TreePass(backend, texts, Keep(editable_from=0), prefix=None, shared=[0, 0], wave_size=64)
-    forked, lanes = _read_again(backend, run), Lanes(backend, ())
+    forked, lanes = _read_again(backend, run), Lanes(backend, Keep())
     lanes.join(run, [0, 1], 1)
-    return torch.cat([forked, lanes.step(_TEXTS[:, -1])[0]])
+    return torch.cat([forked, lanes.step(_TEXTS[:, -1]).logits])
 
 
 def _over_a_cache(backend: Backend) -> Float[Tensor, "4 vocab"]:
     run = PlainPass(backend, [Text(tokens[:-1]) for tokens in _TEXTS], Keep(), prefix=None, shared=0, cached=True)
-    return torch.cat([_read_again(backend, run), Cohort(run, [0, 1], ()).step(_TEXTS[:, -1])[0]])
+    return torch.cat([_read_again(backend, run), Cohort(run, [0, 1], Keep()).step(_TEXTS[:, -1]).logits])
 
 
 def _read_again(backend: Backend, run: TreePass | PlainPass) -> Float[Tensor, "2 vocab"]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from metalocus.backends.backend import Backend
 from metalocus.engine.batch import Batch, Pass
 from metalocus.engine.edits import Keep, Text
-from metalocus.engine.generation import Generation
+from metalocus.engine.generation import Generation, Watch
 from metalocus.engine.plain import PlainPass
 from metalocus.engine.routes import Route, Router
 from metalocus.engine.tree import TreePass
@@ -33,13 +33,15 @@ class Session:
     The prefix is run once and kept, so the model must not be changed while a session lives.
     """
 
-    def __init__(self, model: Any, prompt: Prompt | None, token_budget: int | None = None) -> None:
+    def __init__(
+        self, model: Any, prompt: Prompt | None, token_budget: int | None = None, *, grader: object = None
+    ) -> None:
         self.backend = Backend(model)
         with self.backend.lock:
-            self.text = Renderer(self.backend.text_model, prompt)
+            self.text = Renderer(self.backend.text_model, prompt, grader)
         self.budget = _budget(self.backend) if token_budget is None else checked_count(token_budget, "token_budget")
         self.router = Router(self.backend)
-        self._prefixes: dict[tuple[Route, bool], Any] = {}
+        self._prefixes: dict[tuple[Route, bool, bytes], Any] = {}
         self._shrunk = 1.0  # the share of a planned batch that memory allows
 
     def __enter__(self) -> Self:
@@ -51,21 +53,21 @@ class Session:
 
     def run(self, texts: Sequence[Text], keep: Keep) -> Batch:
         """Run `texts`, in as few passes as their routes allow."""
-        groups: dict[tuple[Route, int], list[int]] = defaultdict(list)
+        groups: dict[tuple[Route, int, bytes], list[int]] = defaultdict(list)
         with self.backend.evaluating():
             for number, text in enumerate(texts):
                 route = self.router.choose(keep.hooks, len(text) + keep.room)
                 apart = number if self.backend.runs_users_code else 0 if route is Route.TREE else len(text)
-                groups[route, apart].append(number)
+                groups[route, apart, text.tokens[: text.lead].tobytes()].append(number)
             passes = [
                 (members, self._pass(route, [texts[number] for number in members], keep))
-                for (route, _), members in groups.items()
+                for (route, *_), members in groups.items()
             ]
         return Batch(self.backend, texts, passes, self._wave_size)
 
-    def generate(self, hooks: Sequence[str] = ()) -> Generation:
-        """An iterator over new tokens, to which batches that kept `hooks` can be added at any time."""
-        return Generation(self.backend, self.text, hooks)
+    def generate(self, watch: Watch | None = None) -> Generation:
+        """An iterator over new tokens, to which batches can be added at any time."""
+        return Generation(self.backend, self.text, watch)
 
     def checked_ids(self, ids: Tokens) -> Tokens:
         n_ctx, size = self.backend.n_ctx, self.backend.d_vocab
@@ -81,18 +83,25 @@ class Session:
 
     def cost(self, text: Text, keep: Keep) -> int:
         """The tokens whose keys and values a batch must hold for this text."""
-        on_tree = self.router.choose(keep.hooks, len(text) + keep.room) is Route.TREE
-        return len(text) + keep.room - (self._reusable(text) if on_tree else 0)
+        return len(text) + keep.room - (self._reusable(text) if self.is_on_tree(text, keep) else 0)
 
-    def batches(self, items: Sequence[T], costs: Sequence[int]) -> list[list[T]]:
-        """Consecutive runs of `items` whose number times their largest cost fits the budget."""
-        batches, start = [], 0
-        while start < len(items):
-            stop, widest = start + 1, costs[start]
-            while stop < len(items) and (stop + 1 - start) * (widest := max(widest, costs[stop])) <= self.budget:
-                stop += 1
-            batches.append(list(items[start:stop]))
-            start = stop
+    def is_on_tree(self, text: Text, keep: Keep) -> bool:
+        return self.router.choose(keep.hooks, len(text) + keep.room) is Route.TREE
+
+    def batches(self, items: Sequence[T], costs: Sequence[int], counts: Sequence[int] | None = None) -> list[list[T]]:
+        """Consecutive runs of `items` whose texts, times their largest cost, fit the budget.
+
+        Args:
+            counts: How many texts each item stands for, if not one.
+        """
+        batches: list[list[T]] = []
+        n_texts = widest = 0
+        for item, cost, count in zip(items, costs, counts or [1] * len(items), strict=True):
+            n_texts, widest = n_texts + count, max(widest, cost)
+            if not batches or n_texts * widest > self.budget:
+                batches.append([])
+                n_texts, widest = count, cost
+            batches[-1].append(item)
         return batches
 
     def attempt(self, batch: list[T], work: Callable[[list[T]], R]) -> Iterator[R]:
@@ -130,32 +139,39 @@ class Session:
 
     def _reusable(self, text: Text) -> int:
         """The tokens that a text takes from the prefix; none if they are too few to be worth running it."""
+        if text.lead:
+            return min(text.lead, text.untouched)
         count = min(self.n_shared(text.tokens), text.untouched)
         return count if 2 * count >= len(self.text.prefix) else 0
 
     def _pass(self, route: Route, texts: list[Text], keep: Keep) -> Pass:
         shared = [0 if route is Route.UNCACHED else self._reusable(text) for text in texts]
+        opening = texts[0].tokens[: texts[0].lead] if texts[0].lead else self.text.prefix
         if route is Route.TREE:
-            prefix = self._prefix(route, attention=True) if any(shared) else None
+            prefix = self._prefix(route, opening, attention=True) if any(shared) else None
             return TreePass(self.backend, texts, keep, prefix=prefix, shared=shared, wave_size=self._wave_size)
-        prefix = self._prefix(route, attention=keep.attention) if min(shared) else None
+        prefix = self._prefix(route, opening, attention=keep.attention) if min(shared) else None
         return PlainPass(self.backend, texts, keep, prefix=prefix, shared=min(shared), cached=route is Route.CACHED)
 
-    def _prefix(self, route: Route, *, attention: bool) -> Any:
-        if (route, attention) not in self._prefixes:
-            texts, keep = [Text(self.text.prefix)], Keep(attention=attention)
-            self._prefixes[route, attention] = (
+    def _prefix(self, route: Route, tokens: Tokens, *, attention: bool) -> Any:
+        """The prompt's own is kept for good, and any other until the next."""
+        key = (route, attention, tokens.tobytes())
+        if key not in self._prefixes:
+            lasting = (self.text.prefix.tobytes(), tokens.tobytes())
+            self._prefixes = {other: run for other, run in self._prefixes.items() if other[-1] in lasting}
+            texts, keep = [Text(tokens)], Keep(attention=attention)
+            self._prefixes[key] = (
                 TreePass(self.backend, texts, keep, prefix=None, shared=[0], wave_size=self._wave_size)
                 if route is Route.TREE
                 else PlainPass(self.backend, texts, keep, prefix=None, shared=0, cached=True)
             )
-        return self._prefixes[route, attention]
+        return self._prefixes[key]
 
 
 def to_tokens(model: Any, question: str | Question, prompt: Prompt | None = None) -> Int[Tensor, "1 pos"]:
     """The exact input that metalocus gives `model` for `question`."""
     with Session(model, prompt) as session:
-        (tokens,) = session.text.encode([q.text for q in as_questions([question])])
+        (tokens,) = session.text.encode(as_questions([question]))
     return torch.from_numpy(tokens).long()[None].to(session.backend.device)
 
 

@@ -33,7 +33,7 @@ class Asked:
     def of(cls, session: Session, questions: Any, room: int = 0) -> "Asked":
         """A cache knows its questions' subjects from all that it was captured with."""
         listed = as_questions(questions.questions if isinstance(questions, Cache) else questions)
-        prompts = session.text.encode([question.text for question in listed], room=room)
+        prompts = session.text.encode(listed, room=room)
         if isinstance(questions, Cache) and not np.isnan(starts := questions.column("subject_start")).any():
             spans = zip(prompts, starts, questions.column("subject_stop"), strict=True)
             return cls(listed, prompts, [Subject(len(own), tuple(range(int(a), int(b)))) for own, a, b in spans])

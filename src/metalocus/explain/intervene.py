@@ -12,16 +12,18 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from metalocus.cache.cache import Cache
-from metalocus.cache.labels import GRADING_RULES, grade
+from metalocus.cache.labels import GRADING_RULES, Reply, verdicts
 from metalocus.capturing.capture import MAX_NEW_TOKENS
 from metalocus.causal.directions import checked_direction, random_directions
 from metalocus.causal.options import session_for
 from metalocus.engine.edits import ONWARD, Edit, Keep, Text
+from metalocus.engine.generation import Answer
 from metalocus.engine.session import Session
 from metalocus.errors import InputError, checked_count, warn
 from metalocus.explain.asking import Asked, checked_sites, part_of, place_of, width_of
 from metalocus.explain.controls import random_sites
 from metalocus.explain.intervention import Intervention, summarise
+from metalocus.questions.grading import Grader, checked_grader
 from metalocus.questions.prompt import Prompt
 from metalocus.sites import Site
 from metalocus.stats import seeded
@@ -39,6 +41,7 @@ def ablate(
     how: str = "mean",
     reference: Any = None,
     max_new_tokens: int | None = None,
+    grader: str | Grader | None = None,
     n_random: int = RANDOM_DRAWS,
     prompt: Prompt | None = None,
     seed: int = 0,
@@ -49,7 +52,9 @@ def ablate(
     This is `generate(model, questions, ablate=sites)`, which explains the options.
     """
     options = {"max_new_tokens": max_new_tokens, "n_random": n_random, "seed": seed, "token_budget": token_budget}
-    return generate(model, questions, ablate=sites, how=how, reference=reference, prompt=prompt, **options)  # type: ignore[arg-type]
+    return generate(
+        model, questions, ablate=sites, how=how, reference=reference, grader=grader, prompt=prompt, **options
+    )  # type: ignore[arg-type]
 
 
 def generate(
@@ -61,6 +66,7 @@ def generate(
     how: str = "mean",
     reference: Any = None,
     max_new_tokens: int | None = None,
+    grader: str | Grader | None = None,
     n_random: int = RANDOM_DRAWS,
     prompt: Prompt | None = None,
     seed: int = 0,
@@ -74,6 +80,7 @@ def generate(
         ablate: `Site`s to replace, or a circuit.
         how: Replace them by their `"mean"` or by `"zero"`.
         reference: The questions to take the mean over; by default, those asked.
+        grader: As in `grade`; by default a cache's own, if that has a name.
         n_random: How often to repeat it all with random sites, and random directions of equal length. Each costs as
             much as yours; with fewer than 19, the finding can claim nothing.
         token_budget: As in `capture`.
@@ -86,7 +93,8 @@ def generate(
     usual = questions.manifest.max_new_tokens if isinstance(questions, Cache) else MAX_NEW_TOKENS
     limit = usual if max_new_tokens is None else checked_count(max_new_tokens, "max_new_tokens")
     n_random, rng = checked_count(n_random, "n_random", least=0), seeded(seed)
-    with session_for(model, made, prompt, token_budget) as session:
+    grader = checked_grader(grader) or (questions.manifest.grader if isinstance(questions, Cache) else None)
+    with session_for(model, made, prompt, token_budget, grader) as session:
         backend = session.backend
         ablated, added = checked_sites(backend, ablate, "The sites to ablate"), dict[Site, Tensor]()
         for site in checked_sites(backend, steer or (), "The keys of steer"):
@@ -107,8 +115,9 @@ def generate(
         rows = _answer(session, asked, [_Condition({}, {}), *conditions], limit)
 
     rules = questions.manifest.grading_rules if isinstance(questions, Cache) else GRADING_RULES
-    graded = grade([asked.questions[number] for number in rows["row"]], rows["answer"].tolist(), rules)
-    rows["known"] = pd.array(graded["known"], dtype="boolean")
+    replies = rows.pop("reply").tolist()
+    labels = verdicts([asked.questions[number] for number in rows["row"]], replies, rules, grader)
+    rows = rows.assign(answer=[reply.text for reply in replies], known=pd.array(labels, dtype="boolean"))
     return summarise(rows, asked.questions, ablated, how, list(added), seed)
 
 
@@ -172,14 +181,17 @@ def _answer(session: Session, asked: Asked, conditions: Sequence[_Condition], li
         generation = session.generate()
         answers = generation.add(session.run([texts[job] for job in jobs], keep), limit)
         generation.finish()
-        return [
-            (*job, own.token_entropy[0], session.text.answer(own.token_ids))
-            for job, own in zip(jobs, answers, strict=True)
-        ]
+        return [(*job, own.token_entropy[0], _reply(session, own)) for job, own in zip(jobs, answers, strict=True)]
 
     rows: list[tuple] = []
     with tqdm(total=len(order), desc="Answering", unit=" answers", delay=1) as progress:
         for batch in session.batches(order, [session.cost(texts[job], keep) for job in order]):
             rows += [row for part in session.attempt(batch, answer) for row in part]
             progress.update(len(batch))
-    return pd.DataFrame(sorted(rows), columns=["row", "draw", "entropy", "answer"])
+    return pd.DataFrame(sorted(rows), columns=["row", "draw", "entropy", "reply"])
+
+
+def _reply(session: Session, answer: Answer) -> Reply:
+    thought = session.text.thought_in(answer.token_ids[: answer.n_tokens])
+    in_thought = thought is not None and thought.is_unfinished
+    return Reply(session.text.answer(answer.token_ids, thought), answer.stop == "length", in_thought)

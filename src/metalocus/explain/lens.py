@@ -94,7 +94,7 @@ def _read(session: Session, cache: Cache) -> Float[Tensor, "question layer 3"]:
     mismatch = InputError(f"This cache was made by another model ({made.model}, {made.dtype}). Pass that one.")
     if (made.n_layers, made.d_model, made.rendering) != (backend.n_layers, backend.d_model, session.text.digest):
         raise mismatch
-    gold = padded_ids([session.text.first_tokens(q.aliases) for q in cache.questions], backend.device)
+    gold = padded_ids([session.text.first_tokens(q.gold_answers()) for q in cache.questions], backend.device)
 
     def after_block(layer: int) -> Float[Tensor, "question 3"]:
         parts = []

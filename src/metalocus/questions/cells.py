@@ -89,6 +89,17 @@ def is_written_list(value: Any) -> bool:
     return isinstance(value, str) and _STARTS_STRUCTURE.match(value.strip()) is not None
 
 
+def as_structure(value: Any) -> Any:
+    """The list or record that a cell of text spells out in JSON, Python or NumPy's print; else the cell itself."""
+    value = plain(value)
+    if not isinstance(value, str) or not re.match(r"""\s*(?:\[\s*[-\d\[{'"\]]|\{\s*['"])""", value):
+        return None if is_blank(value) else value
+    try:
+        return _parse(value.strip()) if is_written_list(value) else json.loads(value)
+    except (InputError, ValueError, RecursionError):
+        return value
+
+
 def _parse(text: str) -> Any:
     if text.startswith("(list (description ") and text.endswith("))"):  # WebQuestions
         return [_unquote(item) for item in _DESCRIPTION.findall(text)]

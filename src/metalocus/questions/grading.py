@@ -1,18 +1,22 @@
 """Whether an answer is right. docs/grading.md states the rules, and `rules/` has a file for each."""
 
+import inspect
 import reprlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
-from metalocus.errors import InputError
+from metalocus.errors import InputError, MetalocusError
 from metalocus.questions.grading_format1 import normalize
 from metalocus.questions.question import Question
 from metalocus.questions.rules.denial import Denials
 from metalocus.questions.rules.echo import answers_in_spite_of_echo, asking_sentence, without_copies, without_givens
-from metalocus.questions.rules.final import final_answer
+from metalocus.questions.rules.final import after_thought, announced, final_answer
 from metalocus.questions.rules.guesses import is_one_of_several
 from metalocus.questions.rules.options import Option, labelled_options, listed_rivals, picks_gold
+from metalocus.questions.rules.pick import picks
 from metalocus.questions.rules.reading import Mention, Reading, outermost
+from metalocus.questions.rules.result import are_equal, result_of
 from metalocus.questions.rules.spellings import find_alias, is_whole_answer, might_occur, possible_aliases, read_alias
 
 __all__ = ["GRADERS", "Grader", "contains_alias", "exact_match", "grade", "normalize"]
@@ -28,23 +32,72 @@ def grade(question: Question, answer: str, grader: str | Grader | None = None) -
     Args:
         question: The question, with its gold answers.
         answer: What the model wrote.
-        grader: `"alias"`, the default, asks whether the answer asserts a gold answer, and `"exact"` whether it is one
-            and no more. A function `grader(question, answer)` returns `True`, `False` or `None`.
+        grader: `"alias"` asks whether the answer asserts a gold answer, and `"exact"` whether it is one and no more.
+            `"number"` compares the number that it arrives at, and `"choice"` the choice that it picks. A function
+            `grader(question, answer)` returns `True`, `False` or `None`. Left out, it is `"choice"` for a question
+            with choices, and otherwise `"alias"`.
     """
     if not isinstance(question, Question):
         raise InputError(f"Pass ml.Question(text, gold_answers) as the question, not {reprlib.repr(question)}.")
     if not isinstance(answer, str):
         raise InputError(f"The answer must be text, not {reprlib.repr(answer)}.")
-    if grader is None or isinstance(grader, str):
-        grader = GRADERS.get("alias" if grader is None else grader, grader)
-    if not callable(grader):
-        raise InputError(f"grader must be one of {list(GRADERS)} or a function, not {reprlib.repr(grader)}.")
-    verdict = grader(question, answer)
+    chosen = checked_grader(grader) or default_grader(question)
+    try:
+        verdict = (GRADERS[chosen] if isinstance(chosen, str) else chosen)(question, answer)
+    except MetalocusError:
+        raise
+    except Exception as error:
+        raise InputError(f"The grader raised {error!r}. Mend it, or have it return None for no label.") from error
     if verdict is None:
         return None
     if getattr(verdict, "ndim", 0) or verdict not in (True, False):
         raise InputError(f"A grader must return True, False or None, not {reprlib.repr(verdict)}.")
     return bool(verdict)
+
+
+def default_grader(question: Question) -> str:
+    return "choice" if question.choices else "alias"
+
+
+def checked_grader(grader: Any) -> str | Grader | None:
+    if grader is None or (isinstance(grader, str) and grader in GRADERS):
+        return grader
+    if not callable(grader):
+        raise InputError(f"grader must be one of {list(GRADERS)} or a function, not {reprlib.repr(grader)}.")
+    try:
+        inspect.signature(grader).bind("question", "answer")
+    except (TypeError, ValueError):
+        raise InputError(f"A grader must take a question and an answer, which {grader!r} does not.") from None
+    return grader
+
+
+def same_number(question: Question, answer: str) -> bool | None:
+    """Whether the number that the answer announces, or else its last one, is a gold answer's."""
+    golds = [gold for alias in question.aliases if (gold := result_of(alias))]
+    if question.aliases and not golds:
+        raise InputError(f"The gold answer {question.aliases[0][:40]!r} is no number. Use grader='alias'.")
+    if not golds or (text := after_thought(answer)) is None:
+        return None
+    given = result_of(text)
+    return given is not None and any(are_equal(gold, given) for gold in golds)
+
+
+def same_choice(question: Question, answer: str) -> bool | None:
+    """Whether the answer picks a gold choice. Choices that are written into the question's text count too."""
+    if not question.aliases:
+        return None
+    if not question.choices:
+        if not (options := labelled_options(question.text)):
+            raise InputError("It has no choices. Give choices=, or use grader='alias'.")
+        question = Question(question.text, question.aliases, choices=[option.text for option in options])
+    if not (gold := question.gold_choices()):
+        raise InputError(
+            f"The gold answer {question.aliases[0][:40]!r} is none of the choices. Give its letter or its text, or "
+            "use grader='alias'."
+        )
+    if (text := after_thought(answer)) is None:
+        return None
+    return picks(announced(text) or text, question.choices, gold, question.text)
 
 
 def exact_match(question: Question, answer: str) -> bool | None:
@@ -72,12 +125,13 @@ def contains_alias(question: Question, answer: str) -> bool | None:
     )
     if any(is_whole_answer(alias, reading) for alias in aliases):
         return True
-    if (own_words := without_copies(final, question.text)) != final:
+    seen = f"{question.context}\n{question.text}" if question.context else question.text
+    if (own_words := without_copies(final, seen)) != final:
         reading = Reading(own_words)
     named = [(alias, found) for alias in aliases if (found := find_alias(alias, reading, question.text))]
     if not named:
         return False
-    prompt = _read_question(question.text)
+    prompt = _read_question(seen)
     if not gold_options:
         return _asserts_any(reading, named, prompt)
     others = [read_alias(part) for option in options if option not in gold_options for part in option.names]
@@ -122,4 +176,9 @@ def _asserts_any(answer: Reading, named: list[tuple[Reading, list[Mention]]], pr
     )
 
 
-GRADERS: dict[str, Grader] = {"alias": contains_alias, "exact": exact_match}
+GRADERS: dict[str, Grader] = {
+    "alias": contains_alias,
+    "exact": exact_match,
+    "number": same_number,
+    "choice": same_choice,
+}

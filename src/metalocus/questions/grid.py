@@ -8,13 +8,14 @@ from typing import Any
 
 from metalocus.errors import InputError, warn
 from metalocus.questions.cells import is_blank, is_written_list
-from metalocus.questions.table import MAX_COLUMNS, Layout, Table, check_size
+from metalocus.questions.choices import LETTERS
+from metalocus.questions.table import MAX_COLUMNS, Layout, Table, check_size, key
 
 Grid = list[tuple[int, Sequence[Any]]]
 """The rows that are not blank, each with its number."""
 
 HEADER_WITHIN = 30
-_LETTERS = set("ABCDE")
+_LETTERS = set("ABCDEFGHIJ")
 _NUMBER = re.compile(r"-?\d[\d,.]*")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
 
@@ -37,6 +38,9 @@ def _score(cells: Sequence[Any], layout: Layout) -> int:
 
 def from_grid(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
     score, index = find_header(grid, layout)
+    if "choices" in layout.roles and are_choices_without_header(grid):
+        rows: list[tuple[int, Any]] = [(number, _with_last_as_answer(cells)) for number, cells in grid]
+        return Table(name, unit, rows)
     if not score:
         return _without_header(name, unit, grid, layout)
     header_number, header = grid[index]
@@ -49,7 +53,7 @@ def from_grid(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
             warn(f"{name}, {unit} {number} is above the header, so it was skipped. If it is a question, move it down.")
             break
     names = [column or f"Unnamed: {position}" for position, column in enumerate(columns)]
-    rows: list[tuple[int, Any]] = []
+    rows = []
     for number, cells in grid[index + 1 :]:
         if len(cells) > len(names) and _width(cells) > len(names):
             raise InputError(
@@ -59,6 +63,18 @@ def from_grid(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
         if cells != header:  # files joined end to end repeat their header
             rows.append((number, dict(zip(names, [*cells, *[None] * (len(names) - len(cells))], strict=False))))
     return Table(name, unit, rows, all_text=True)
+
+
+def are_choices_without_header(grid: Grid) -> bool:
+    """MMLU's layout: a question, its choices, and the right one's letter."""
+    rows = [cells[: _width(cells)] for _, cells in grid[:HEADER_WITHIN]]
+    ends_in_letters = all(len(row) > 3 and str(row[-1]).strip() in _LETTERS for row in rows)
+    return bool(rows) and ends_in_letters and key(rows[0][0]) not in ("question", "id", "")
+
+
+def _with_last_as_answer(cells: Sequence[Any]) -> dict[str, Any]:
+    *rest, answer = cells[: _width(cells)]
+    return dict(zip(["question", *LETTERS], rest, strict=False)) | {"answer": answer}
 
 
 def _without_header(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
@@ -78,11 +94,6 @@ def _without_header(name: str, unit: str, grid: Grid, layout: Layout) -> Table:
             columns = layout.positional[: max(widths, default=1)]
             return Table(name, unit, [(number, dict(zip(columns, cells, strict=False))) for number, cells in body])
     number, cells = next((row for row in grid[:HEADER_WITHIN] if _width(row[1]) > 1), grid[0])
-    if _width(cells) > 3 and all(str(row[_width(row) - 1]).strip() in _LETTERS for _, row in grid[:HEADER_WITHIN]):
-        raise InputError(
-            f"{name} looks like questions with a list of choices and a letter, which are not read. Write each "
-            f"question and its lettered choices as one text, under a header such as {','.join(layout.positional)!r}."
-        )
     raise InputError(
         f"{name} has no column called {layout.chosen.get(wanted) or wanted!r}; {unit} {number} holds "
         f"{reprlib.repr(list(cells))}. Add a header row such as {','.join(layout.positional)!r}, "

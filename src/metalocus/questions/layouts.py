@@ -1,8 +1,7 @@
 """Public layouts in which a question or its gold answers must be put together from several columns."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from metalocus.errors import InputError
@@ -21,11 +20,11 @@ def fill_templates(table: Table, layout: Layout) -> Table:
         return table
     if texts and not all(_SUBJECT_SLOT.search(str(cell)) for cell in table.cells(texts[0])):
         return table
-    table = _with_column(table, texts[0] if texts else "question", lambda row: _fill(row, templates[0], subjects[0]))
+    table = table.with_column(texts[0] if texts else "question", lambda row: _fill(row, templates[0], subjects[0]))
     if layout.find(table, "answers") or not (objects := table.named(_OBJECTS)[:1]):
         return table
     objects += table.named("obj_aliases object_aliases")
-    return _with_column(table, "answer", lambda row: [name for c in objects for name in as_aliases(row.get(c))])
+    return table.with_column("answer", lambda row: [name for c in objects for name in as_aliases(row.get(c))])
 
 
 def _fill(row: Mapping[str, Any], templates: str, subject: str) -> str:
@@ -53,7 +52,7 @@ def split_answer_lists(table: Table, gold: Sequence[str]) -> Table:
         listed = cell.split(";") if isinstance(cell, str) and not is_written_list(cell) else as_aliases(cell)
         return [*as_aliases(row.get(best[0]) if best else None), *map(str.strip, listed)]
 
-    return _with_column(table, lists[0], right_answers)
+    return table.with_column(lists[0], right_answers)
 
 
 def story_before(table: Table, text: str) -> list[str]:
@@ -61,29 +60,3 @@ def story_before(table: Table, text: str) -> list[str]:
     stories = [column for column in table.named("body") if column != text]
     rows = zip(table.cells(stories[0]), table.cells(text), strict=True) if stories else ()
     return stories[:1] if any(isinstance(s, str) and s.strip() not in str(asked) for s, asked in rows) else []
-
-
-def refuse_longer_tasks(table: Table, layout: Layout) -> None:
-    """Name the cause where questions lie inside turns, passages or choices, which are not read."""
-    texts = layout.find(table, "question")
-    first = plain(table.rows[0][1].get(texts[0])) if texts else None
-    is_chat = isinstance(first, list) and any(isinstance(turn, Mapping) for turn in first)
-    if is_chat or (not texts and table.named("messages conversations conversation turns")):
-        cause, remedy = "the turns of conversations", "Write each conversation as one text"
-    elif isinstance(first, Mapping) and "choices" in first:
-        cause, remedy = "questions with a list of choices", "Write each question and its choices as one text"
-    elif not texts and table.named("paragraphs qas"):
-        cause, remedy = "questions nested under passages", "Write each passage and question as one text"
-    else:
-        return
-    raise InputError(f"{table.name} holds {cause}, which are not read. {remedy}, in a column called 'question'.")
-
-
-def _with_column(table: Table, column: str, cell_of: Callable[[Mapping[str, Any]], Any]) -> Table:
-    rows: list[tuple[int, Mapping[str, Any]]] = []
-    for number, row in table.rows:
-        try:
-            rows.append((number, {**row, column: cell_of(row)}))
-        except InputError as error:
-            raise InputError(f"{table.place(number)}: {error}") from None
-    return replace(table, rows=rows)

@@ -19,6 +19,11 @@ _PARTS = {
     "earlier turns": re.compile(r"(?:chat)?history|messages|turns|conversations?|dialog(?:ue)?"),
     "an instruction": re.compile(r"instructions?|system(?:prompt|message)?"),
 }
+_REMEDIES = {
+    "a passage": "pass context={first!r}",
+    _CHOICES: "name their column, or columns, with choices=",
+    "earlier turns": "pass history={first!r}, with a list of messages in each cell",
+}
 _ABOUT_THE_QUESTION = re.compile(
     "answer|explan|solution|rational|reason|equation|formula|note|comment|remark|source|title|url|link|metadata|respons"
     "|output|predict|complet|generat|reference|citation|paraphras|rephras|reword|translat|original|template|code|test"
@@ -34,12 +39,10 @@ def warn_of_left_out_text(
     kinds = {column: _looks_like(table, column, texts[-1], questions) for column in table.columns if column not in used}
     if parts := [column for column, kind in kinds.items() if kind]:
         first = parts[0]
-        is_text = all(isinstance(cell, str | None) for part in parts for cell in map(plain, table.cells(part, _SAMPLE)))
-        can_be_joined = is_text and _CHOICES not in kinds.values()  # joined choices would lack their letters
-        remedy = f"pass question={[*parts, *texts]}" if can_be_joined else "write it into the question's text"
+        remedy = _REMEDIES.get(str(kinds[first]), "pass question={everything}")
         warn(
-            f"{table.name}: the column {first!r} looks like {kinds[first]}, but the model will not see it. "
-            f"If it should, {remedy}. If not, pass question={list(texts)}."
+            f"{table.name}: the column {first!r} looks like {kinds[first]}, but the model will not see it. If it "
+            f"should, {remedy.format(first=first, everything=[*parts, *texts])}. If not, pass question={list(texts)}."
         )
 
 

@@ -10,9 +10,11 @@ from typing import Any
 
 from metalocus.errors import InputError, warn
 from metalocus.questions.cells import plain
-from metalocus.questions.layouts import fill_templates, refuse_longer_tasks, split_answer_lists, story_before
+from metalocus.questions.layouts import fill_templates, split_answer_lists, story_before
 from metalocus.questions.left_out import warn_of_left_out_text
 from metalocus.questions.logs import is_model_output
+from metalocus.questions.nested import unfold
+from metalocus.questions.parts import ROLES, Parts, gold_as_letters
 from metalocus.questions.question import Question
 from metalocus.questions.rows import build_questions, other_columns
 from metalocus.questions.sources import BUILT_IN, is_instance, read_table
@@ -22,10 +24,11 @@ _CATEGORY = "category prop relation topic"
 _QUESTION_ROLES = {
     "question": "question questions question_text query utterance q prompt text input q_text problem",
     "answers": """answer answers golden_answers golden_answer gold_answers gold_answer gold possible_answers
-        correct_answer correct_answers expected_answer answer_text ground_truth target_value target a""",
+        correct_answer correct_answers expected_answer answer_text ground_truth target_value target answer_key a""",
     "aliases": "aliases alias answer_aliases accepted_answers alternatives",
     "category": _CATEGORY,
     "id": "id question_id qid uid",
+    **ROLES,
 }
 _PAIR_ROLES = {
     "known": "known known_question question_known known_prompt known_text known_q donor clean source",
@@ -48,6 +51,11 @@ def load_questions(
     category: str | None = None,
     id: str | None = None,
     group: str | None = None,
+    context: str | Sequence[str] | bool | None = None,
+    history: str | bool | None = None,
+    choices: str | Sequence[str] | bool | None = None,
+    response: str | None = None,
+    known: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> list[Question]:
@@ -57,12 +65,16 @@ def load_questions(
         source: `"facts"`, `"triviaqa"`, a path, a DataFrame, a `datasets.Dataset` or a list of records.
         limit: Keep a random sample of this size. With one seed, a smaller sample is part of every larger one.
         seed: Chooses the sample.
-        question: The column of questions, if it has an unusual name. A list names all that the model is to see, such
-            as a passage and a question, and each goes on a line of its own.
+        question: The column of questions, if it has an unusual name. Each of a list goes on a line of its own.
         answers: The column, or columns, of gold answers.
         category: The column of categories.
         id: The column of ids.
         group: The column that marks questions as one unit in the statistics. It is read only when named.
+        context: The column, or columns, of passages. `False` reads none, as it does for the next two.
+        history: The column of earlier turns.
+        choices: The column of lists of choices, or a column for each choice.
+        response: The column of answers written elsewhere, to be scored. It is read only when named.
+        known: The column of ready labels. It is read only when named.
         encoding: For text that is not UTF-8, UTF-16 or Windows-1252.
         sheet: The sheet of a workbook that has several.
     """
@@ -73,40 +85,52 @@ def load_questions(
     if isinstance(source, list | tuple) and any(isinstance(item, Question) for item in source):
         return _sample(as_questions(source), limit, seed)
     chosen = {"question": question, "answers": answers, "category": category, "id": id}
+    chosen |= {"context": context, "history": history, "choices": choices, "response": response, "known": known}
     layout = Layout(_QUESTION_ROLES, chosen, ("question", "answer"))
     table = read_table(source, layout, encoding=encoding, sheet=sheet)
-    questions = _questions_in(fill_templates(table, layout), layout, group)
+    questions = _questions_in(fill_templates(unfold(table, layout), layout), layout, group)
     if isinstance(source, str) and source == "triviaqa":
         questions = _without_repeats(questions)
     return _sample(questions, limit, seed)
 
 
 def _questions_in(table: Table, layout: Layout, group: str | None) -> list[Question]:
-    refuse_longer_tasks(table, layout)
     texts = layout.require(table, "question")
     texts_are_listed = isinstance(layout.chosen["question"], list | tuple)
-    gold, is_log = layout.find(table, "answers", rivals=True), False
-    if layout.chosen["answers"] is None:
-        if gold and key(gold[0]) == "a" and table.named("b"):
-            raise InputError(
-                f"{table.name} has the columns A and B, like a list of choices. Pass answers='the right one'."
-            )
-        is_log = bool(gold) and is_model_output(table, gold[0])
-        gold = [] if is_log else (gold or table.named("best_answer")) + layout.find(table, "aliases")
-    table = split_answer_lists(table, gold)
+    parts = Parts.of(table, layout, texts)
+    gold, is_log = _gold_columns(table, layout, parts)
+    table = gold_as_letters(split_answer_lists(table, gold), parts, gold)
     kinds, ids = layout.find(table, "category"), layout.find(table, "id")
     groups = [] if group is None else [table.column(str(group), "group")]
-    used = [*texts, *gold, *kinds, *ids, *groups]
+    used = [*texts, *gold, *kinds, *ids, *groups, *parts.response, *parts.known]
     extras = other_columns(table, used)
     if not texts_are_listed:
-        texts = [column for column in story_before(table, texts[0]) if column not in used] + texts
-    questions = build_questions(table, texts, answers=gold, category=kinds, id=ids, group=groups, extras=extras)
-    if not texts_are_listed:
-        warn_of_left_out_text(table, texts, used, questions)
-    if not gold and not is_log and layout.chosen["answers"] is None and extras[0]:
-        others = list(extras[0])[:10]
+        texts = [column for column in story_before(table, texts[0]) if column not in used + parts.shown] + texts
+    roles = {"answers": gold, "category": kinds, "id": ids, "group": groups}
+    questions = build_questions(table, texts, extras=extras, parts=parts, **roles)
+    if not texts_are_listed and all(layout.chosen[role] is not False for role in ROLES):
+        warn_of_left_out_text(table, texts, [*texts, *used, *parts.shown], questions)
+    others = [column for column in extras[0] if column not in parts.shown][:10]
+    if others and not (gold or is_log or parts.known) and layout.chosen["answers"] is None:
         warn(f"{table.name} has no 'answer' column, so nothing is graded. If it is one of {others}, pass answers=.")
     return questions
+
+
+def _gold_columns(table: Table, layout: Layout, parts: Parts) -> tuple[list[str], bool]:
+    """The columns of gold answers, and whether there are none because the table is a log."""
+    if layout.chosen["answers"] is not None:
+        return layout.find(table, "answers"), False
+    if parts.choices:  # the column A is then a choice, and `label` says which is right
+        usual = table.named(f"{_QUESTION_ROLES['answers']} answer_idx answer_index label correct")
+        found = [column for column in usual if column not in parts.choices and not layout.names(column)]
+        gold = found[:1]
+    else:
+        gold = layout.find(table, "answers", rivals=True)
+    if gold and key(gold[0]) == "a" and table.named("b"):
+        raise InputError(f"{table.name} has the columns A and B, like a list of choices. Pass answers='the right one'.")
+    if gold and not parts.response and is_model_output(table, gold[0]):
+        return [], True
+    return (gold or table.named("best_answer")) + layout.find(table, "aliases"), False
 
 
 def load_pairs(

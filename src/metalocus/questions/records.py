@@ -15,6 +15,7 @@ from metalocus.questions.table import MAX_NESTING, MAX_ROWS, TEMPLATES, Layout, 
 
 _NOT_SPACE = re.compile(r"\S")
 _WRAPPERS = ("data", "questions", "pairs", "rows", "records", "items", "examples")
+_HOLDERS = {"messages", "conversations", "input", "qas"}
 _EVIDENCE = ("entity_pages", "search_results")
 
 
@@ -78,6 +79,8 @@ def _records_in(name: str, document: Mapping[Any, Any], layout: Layout) -> Itera
         return [lists["columns"], *lists["data"]]
     of_records = [label for label, part in lists.items() if part and isinstance(part[0], Mapping)]
     texts = [label for label in parts if layout.header_score([label]) and label not in of_records]
+    if _HOLDERS.intersection(of_records):
+        return [parts]  # one conversation, or one passage
     if texts and texts[0] in lists:  # a list for each column
         if len({len(part) for part in lists.values()}) > 1:
             raise InputError(

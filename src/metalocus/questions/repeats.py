@@ -10,6 +10,8 @@ from jaxtyping import Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from metalocus.questions.keys import setting_of
+from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 from metalocus.questions.wording import DECISIVE, Wording
 
@@ -18,16 +20,16 @@ RAREST = 3  # of a question's words are looked up
 RECENT = 8  # questions that hold such a word are compared with it, which keeps the work linear
 
 
-def units_of(questions: Sequence[Question]) -> Int[np.ndarray, " question"]:
+def units_of(questions: Sequence[Question], prompt: Prompt | None = None) -> Int[np.ndarray, " question"]:
     """Each question's unit, numbered in order of first appearance."""
     wordings = [Wording.of(question.text) for question in questions]
     first: dict[int, int] = {}
     links = [
         (row, first.setdefault(mark, row))
         for row, (question, wording) in enumerate(zip(questions, wordings, strict=True))
-        for mark in _marks(question, wording)
+        for mark in _marks(question, wording, setting_of(question, prompt))
     ]
-    return joined([*links, *_links_by_answer(questions, wordings)], len(questions))
+    return joined([*links, *_links_by_answer(questions, wordings, prompt)], len(questions))
 
 
 def joined(links: Sequence[Sequence[int]], n: int) -> Int[np.ndarray, " item"]:
@@ -37,15 +39,14 @@ def joined(links: Sequence[Sequence[int]], n: int) -> Int[np.ndarray, " item"]:
     return pd.factorize(connected_components(graph, directed=False)[1])[0]
 
 
-def marks_of(question: Question) -> list[int]:
+def marks_of(question: Question, prompt: Prompt | None = None) -> list[int]:
     """64-bit hashes. Two questions that share one are one unit, whatever else is in the set."""
-    return _marks(question, Wording.of(question.text))
+    return _marks(question, Wording.of(question.text), setting_of(question, prompt))
 
 
-def _marks(question: Question, wording: Wording) -> list[int]:
+def _marks(question: Question, wording: Wording, setting: str) -> list[int]:
+    """The same words about another passage, or with other choices, are another question."""
     keys: list[tuple] = [("text", " ".join(question.text.casefold().split()).rstrip("?.! ？。"))]
-    if question.group is not None and question.group.strip():
-        keys.append(("group", question.group))
     if len(wording.content) > 1 or wording.anchors:
         keys.append(("words", wording.asks, wording.content))
     if wording.anchors:
@@ -57,20 +58,34 @@ def _marks(question: Question, wording: Wording) -> list[int]:
     core = tuple(word for word in wording.content if word not in wording.asides or word in wording.anchors)
     if question.aliases and (len(core) > 1 or wording.anchors):
         keys.append(("core", _gold(question), core))
+    if setting:
+        keys = [(*key, setting) for key in keys]
+        if _is_tied_to_a_name(question, wording):
+            keys.append(("core", _gold(question), core))
+    if question.group is not None and question.group.strip():
+        keys.append(("group", question.group))
     return [xxhash.xxh3_64_intdigest(repr(key).encode()) for key in keys]
 
 
 def _gold(question: Question) -> str:
-    return question.aliases[0].casefold().strip()
+    places = question.gold_choices()
+    return (question.choices[places[0]] if places else question.aliases[0]).casefold().strip()
 
 
-def _links_by_answer(questions: Sequence[Question], wordings: list[Wording]) -> Iterator[tuple[int, int]]:
-    """Freer rewordings, which are trusted only between questions with the same gold answer."""
+def _is_tied_to_a_name(question: Question, wording: Wording) -> bool:
+    """Whether its words and its gold answer fix one fact, whatever passage or choices come with them."""
+    return bool(question.aliases and wording.anchors) and _gold(question) not in UNTELLING
+
+
+def _links_by_answer(
+    questions: Sequence[Question], wordings: list[Wording], prompt: Prompt | None
+) -> Iterator[tuple[int, int]]:
+    """Freer rewordings, which are trusted only between questions with the same gold answer and setting."""
     by_answer = defaultdict(list)
     for row, question in enumerate(questions):
         if question.aliases:
-            by_answer[_gold(question)].append(row)
-    for gold, rows in by_answer.items():
+            by_answer[_gold(question), setting_of(question, prompt)].append(row)
+    for (gold, _), rows in by_answer.items():
         if len(rows) == 1:
             continue
         counts = Counter(word for row in rows for word in set(wordings[row].content))

@@ -14,6 +14,7 @@ from metalocus.questions.cells import (
     is_blank,
     is_written_list,
 )
+from metalocus.questions.parts import Parts
 from metalocus.questions.question import Question
 from metalocus.questions.table import Table, key
 
@@ -29,6 +30,7 @@ def build_questions(
     id: Sequence[str],
     extras: Sequence[dict[str, Any]],
     group: Sequence[str] = (),
+    parts: Parts = Parts(),  # noqa: B008 (it is frozen)
 ) -> list[Question]:
     """A question for each row. Each role is given as the columns that play it, which may be none."""
     questions = []
@@ -37,11 +39,13 @@ def build_questions(
             aliases = dict.fromkeys(alias for column in answers for alias in as_aliases(cells.get(column)))
             kind, name, unit = (as_text(cells.get(role[0])) if role else None for role in (category, id, group))
             text = _question_text(cells, texts)
-            questions.append(Question(text, tuple(aliases), kind, name, extra, group=unit))
+            questions.append(Question(text, tuple(aliases), kind, name, extra, group=unit, **parts.read(cells)))
         except InputError as error:
             raise InputError(f"{table.place(number)}: {error}") from None
     if answers:
         _warn_of_doubtful_answers(table, answers, questions)
+    if blank := [number for (number, _), q in zip(table.rows, questions, strict=True) if q.response == ""]:
+        warn(f"{table.place(blank[0])} has no response ({len(blank):,} have none), so it is scored as an empty answer.")
     if category:
         _warn_of_doubtful_categories(table, questions)
     return questions
@@ -68,7 +72,11 @@ def _warn_of_doubtful_categories(table: Table, questions: Sequence[Question]) ->
 
 
 def _warn_of_doubtful_answers(table: Table, answers: Sequence[str], questions: Sequence[Question]) -> None:
-    missing = [number for (number, _), question in zip(table.rows, questions, strict=True) if not question.aliases]
+    missing = [
+        number
+        for (number, _), question in zip(table.rows, questions, strict=True)
+        if not question.aliases and question.known is None
+    ]
     if missing:
         warn(
             f"{table.place(missing[0])} has no gold answer ({len(missing):,} of {len(questions):,} have none). "

@@ -1,8 +1,8 @@
 """Rows under named columns: what every format is read into, and which columns play which role."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from metalocus.errors import InputError
@@ -42,6 +42,19 @@ class Table:
 
     def cells(self, column: str, limit: int | None = None) -> list[Any]:
         return [cells.get(column) for _, cells in self.rows[:limit]]
+
+    def with_rows(self, rows_of: Callable[[Mapping[str, Any]], Iterable[Mapping[str, Any]]]) -> "Table":
+        """Each row becomes any number of rows. An error names the row."""
+        rows: list[tuple[int, Mapping[str, Any]]] = []
+        for number, row in self.rows:
+            try:
+                rows += [(number, new) for new in rows_of(row)]
+            except InputError as error:
+                raise InputError(f"{self.place(number)}: {error}") from None
+        return replace(self, rows=rows)
+
+    def with_column(self, column: str, cell_of: Callable[[Mapping[str, Any]], Any]) -> "Table":
+        return self.with_rows(lambda row: [{**row, column: cell_of(row)}])
 
     def column(self, name: str, role: str) -> str:
         """The column that the user named for a role."""
@@ -100,8 +113,7 @@ class Layout:
             return [table.column(name, role) for name in named]
         if self.chosen.get(role) is not None:
             return []
-        taken = {key(name) for other in self.roles for name in self._named(other)}
-        found = [column for column in table.named(self.roles[role]) if key(column) not in taken]
+        found = [column for column in table.named(self.roles[role]) if not self.names(column)]
         if len(found) > 1 and (rivals or key(found[0]) == key(found[1])):
             # Beside a column of gold, "answer" is often a model's.
             likelier = found[1] if key(found[0]) == "answer" and key(found[1]) != "a" else found[0]
@@ -110,6 +122,10 @@ class Layout:
                 f"Rename all but one, or pass {role}={likelier!r}."
             )
         return found[:1]
+
+    def names(self, column: str, role: str | None = None) -> bool:
+        """Whether the user named this column for the role, or for any."""
+        return any(key(name) == key(column) for own in ([role] if role else self.roles) for name in self._named(own))
 
     def require(self, table: Table, role: str) -> list[str]:
         found = self.find(table, role)
@@ -122,9 +138,9 @@ class Layout:
 
     def _named(self, role: str) -> list[str]:
         chosen = self.chosen.get(role)
-        return (
-            [] if chosen is None else [str(name) for name in (chosen if isinstance(chosen, list | tuple) else [chosen])]
-        )
+        if chosen is None or chosen is False:
+            return []
+        return [str(name) for name in (chosen if isinstance(chosen, list | tuple) else [chosen])]
 
 
 def _listed(columns: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.analysis.variance import VarianceSweep, variance_sweep
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError, NotTestableError, warn
+from metalocus.questions.keys import setting_of
 from metalocus.sites import resid_post
 from metalocus.stats import LEVEL, Effect, Weights, percentile_interval, resamples, weighted_r
 from metalocus.views.depth import comparison_figure
@@ -56,9 +57,9 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
         if cache.manifest.identity()["prompt"] != reference.manifest.identity()["prompt"]:
             caveats.append(f"{name} and {first} have different prompts, so a difference may come from the prompt.")
             warn(caveats[-1])
-        both = _labelled(reference).merge(_labelled(cache), on="question", suffixes=("_reference", ""))
+        both = _labelled(reference).merge(_labelled(cache), on=["question", "setting"], suffixes=("_reference", ""))
         changed = both[both["known"] != both["known_reference"]]
-        flips.append(changed.drop(columns=["row", "row_reference"]).assign(name=name))
+        flips.append(changed.drop(columns=["row", "row_reference", "setting"]).assign(name=name))
         if both.empty:
             words.append(f"{name} shares no labelled question with {first}.")
             continue
@@ -109,7 +110,8 @@ def _locus_in_words(sweep: VarianceSweep, blocks: pd.DataFrame, n_caches: int) -
 
 def _labelled(cache: Cache) -> pd.DataFrame:
     frame = cache.frame[["question", "answer", "known"]].reset_index(names="row")
-    return frame.dropna(subset="known").drop_duplicates("question")
+    frame["setting"] = [setting_of(question, cache.prompt) for question in cache.questions]
+    return frame.dropna(subset="known").drop_duplicates(["question", "setting"])
 
 
 def _paired(name: str, reference: Cache, other: Cache, seed: int) -> list[tuple]:

@@ -15,10 +15,10 @@ from metalocus.abstain.abstainer import Abstainer
 from metalocus.abstain.scores import METHODS
 from metalocus.cache.cache import Cache
 from metalocus.cache.labels import count_changed
-from metalocus.cache.store import key_of
 from metalocus.cache.upgrade import upgrade_results
 from metalocus.errors import InputError, StoreError, warn
 from metalocus.files import DamagedError, read_versioned_json, reading, writing
+from metalocus.questions.keys import key_of
 from metalocus.study.replay import STAGES, Replay
 from metalocus.study.report import FORMAT, Study, cache_record
 from metalocus.study.stages import Plan
@@ -31,7 +31,7 @@ _LABELLED = ("questions_hash", "n_known", "n_unknown", "n_cut_off")
 
 def cache_hash(cache: Cache) -> str:
     """Changes with any question, answer, label or entropy."""
-    asked = [(q.text, q.aliases, q.category, q.group) for q in cache.questions]
+    asked = [(key, q.aliases, q.category, q.group) for key, q in zip(cache.keys, cache.questions, strict=True)]
     labels = cache.frame["known"].to_numpy(dtype=object, na_value=None).tolist()
     found = [cache.column(name).tolist() for name in ("answer", "entropy")]
     return key_of(json.dumps([cache.manifest.fingerprint, asked, labels, found]))
@@ -121,8 +121,8 @@ def _open_stages(folder: Path) -> tuple[Replay, Plan | None]:
 def _asked_part(folder: Path, cache: Cache, plan: Plan) -> Cache:
     """The run's questions in its order. The nth repeat of a question is the cache's nth."""
     places = defaultdict(list)
-    for row, question in enumerate(cache.questions):
-        places[key_of(question.text)].append(row)
+    for row, key in enumerate(cache.keys):
+        places[key].append(row)
     if not places.keys() >= set(plan.keys):
         raise StoreError(
             f"The cache in {folder} lacks some of that run's questions. Repeat: {plan.settings['command']}"

@@ -14,10 +14,10 @@ from metalocus.abstain.evaluation import Evaluation
 from metalocus.analysis.groups import checked_cache
 from metalocus.analysis.result import Shown
 from metalocus.cache.cache import Cache
-from metalocus.cache.store import key_of
 from metalocus.causal.pairs import USUAL_PAIRS, as_pairs
 from metalocus.errors import InputError, checked_count
 from metalocus.files import checked_path, write_atomically
+from metalocus.questions.keys import key_of
 from metalocus.study.experiments import Observations, observe
 from metalocus.study.replay import Replay, intervene
 from metalocus.study.verdicts import Claim, judge

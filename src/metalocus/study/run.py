@@ -10,13 +10,15 @@ from typing import Any
 
 from metalocus.backends.load import load_model
 from metalocus.cache.cache import Cache
-from metalocus.cache.store import Store, key_of
-from metalocus.capturing.capture import capture_with, with_stored_gold
+from metalocus.cache.store import Store
+from metalocus.capturing.capture import capture_with
+from metalocus.capturing.extend import session_in, with_stored_gold
 from metalocus.causal.pairs import Pairs, as_pairs
 from metalocus.causal.patch import patched_layers
-from metalocus.engine.session import Session
 from metalocus.errors import InputError, StoreError, checked_count, checked_fraction, warn
 from metalocus.files import claimed
+from metalocus.questions.grading import checked_grader
+from metalocus.questions.keys import key_of, row_key
 from metalocus.questions.load import load_questions
 from metalocus.questions.prompt import SLOT, Prompt
 from metalocus.study.experiments import observe
@@ -26,6 +28,8 @@ from metalocus.study.report import Study
 from metalocus.study.stages import Plan
 from metalocus.study.tracing import USUAL_TRACED
 from metalocus.workers import Workers
+
+_COLUMN_ROLES = ("question", "answers", "category", "group", "context", "history", "choices", "response", "known")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,12 @@ class Options:
     answers_column: str | None
     category_column: str | None
     group_column: str | None
+    context_column: str | None
+    history_column: str | None
+    choices_column: str | None
+    response_column: str | None
+    known_column: str | None
+    grader: str | None
     prompt: str | None
     max_new_tokens: int
     hooks: str | None
@@ -63,7 +73,8 @@ class Options:
 
 def run_study(options: Options, out: Path) -> Study | None:
     """Write `cache/`, the stages' files, `abstainers/`, `report.html` and `results.json` into `out`."""
-    columns = {role: getattr(options, f"{role}_column") for role in ("question", "answers", "category", "group")}
+    columns = {role: getattr(options, f"{role}_column") for role in _COLUMN_ROLES}
+    grader = checked_grader(options.grader)
     seed = checked_count(options.seed, "--seed", least=0)
     questions = load_questions(options.questions, limit=options.limit, seed=seed, **columns)
     pairs = (
@@ -88,15 +99,15 @@ def run_study(options: Options, out: Path) -> Study | None:
     model = load_model(
         options.model, device=device, dtype=options.dtype, revision=options.revision, device_map=options.device_map
     )
-    session = Session(model, prompt, options.token_budget)
+    session = session_in(out / "cache", model, prompt, grader, options.token_budget)
     patched_layers(layers, session.backend.n_layers)
     if not isinstance(pairs, int):
-        session.text.encode([question.text for pair in pairs for question in pair])
+        session.text.encode([question for pair in pairs for question in pair])
     hooks = options.hooks.split(",") if options.hooks else []
     with claimed(out / "run.lock", active=workers.leads):
         with suppress(StoreError):  # the run analyses what its cache will hold, so that a report of it agrees
             questions = with_stored_gold(Store(out / "cache").questions()[0], questions)
-        cache = capture_with(workers, session, questions, out / "cache", options.max_new_tokens, hooks)
+        cache = capture_with(workers, session, questions, out / "cache", options.max_new_tokens, hooks, grader)
         settings = {"command": options.command(), "questions": options.questions, "limit": options.limit, "seed": seed}
         plan = _plan(cache, pairs, settings | targets)
         if workers.leads:
@@ -137,9 +148,13 @@ def reopen_study(folder: Path) -> Study:
 
 def _plan(cache: Cache, pairs: Pairs | int, settings: dict[str, Any]) -> Plan:
     held = cache_hash(cache)
-    given = pairs if isinstance(pairs, int) else [(q.text, q.aliases, q.category) for pair in pairs for q in pair]
+    given = (
+        pairs
+        if isinstance(pairs, int)
+        else [(row_key(q, cache.prompt), q.aliases, q.category) for pair in pairs for q in pair]
+    )
     inputs = key_of(json.dumps([held, given, settings["seed"], version("metalocus")]))
-    return Plan(settings, [key_of(question.text) for question in cache.questions], held, inputs)
+    return Plan(settings, cache.keys, held, inputs)
 
 
 def _prompt(text: str | None) -> Prompt | None:
@@ -147,12 +162,14 @@ def _prompt(text: str | None) -> Prompt | None:
         return None
     if text == "bare":
         return Prompt()
+    if text == "thinking":
+        return Prompt(thinking=True)
     if SLOT in text or not text.endswith(".json"):
         return Prompt(text)
     try:
         return Prompt(**json.loads(Path(text).read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:
-        keys = ", ".join(field.name for field in fields(Prompt))
+        keys = ", ".join(field.name for field in fields(Prompt) if field.compare)
         raise InputError(
             f"Could not read a prompt from {text} ({error}). It should be a JSON object with any of {keys}."
         ) from error

@@ -13,11 +13,17 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from metalocus.errors import InputError, warn
-from metalocus.questions.prompt import Prompt, default_prompt
+from metalocus.questions.choices import LETTERS
+from metalocus.questions.prompt import FIELD_SLOTS, Prompt, default_prompt
+from metalocus.questions.question import Question
+from metalocus.questions.rules.final import THOUGHT_END, THOUGHT_START
+from metalocus.questions.slots import checked_slots, row_name, warn_of_unfilled
+from metalocus.text.layout import as_conversation, as_plain_text
 from metalocus.text.mistakes import chat_markup, looks_like_base_model
 from metalocus.text.pieces import show_tokens, vocabulary
 from metalocus.text.spellings import Spellings
-from metalocus.text.writers import Messages, Tokens, as_messages, writer_for
+from metalocus.text.thoughts import Thought
+from metalocus.text.writers import Messages, Tokens, writer_for
 
 
 @dataclass(frozen=True)
@@ -39,19 +45,21 @@ def shared_length(a: Tokens, b: Tokens) -> int:
 
 
 class Renderer:
-    """A prompt as one model's tokenizer writes it."""
+    """A prompt as one model's tokenizer writes it. Without a prompt, the `grader`'s default is used."""
 
-    def __init__(self, model: TextModel, prompt: Prompt | None) -> None:
+    def __init__(self, model: TextModel, prompt: Prompt | None, grader: object = None) -> None:
         if not isinstance(prompt, Prompt | None):
             raise InputError(f"prompt must be a Prompt, such as Prompt(template=...), not {type(prompt).__name__}.")
         self.model = model
         self.tokenizer = model.tokenizer
-        self._writer = writer_for(model.tokenizer, model.revision)
+        self._writer = writer_for(model.tokenizer, model.revision, thinking=prompt is not None and prompt.thinking)
         has_template = self._writer.has_template
-        self.prompt = prompt or default_prompt(chat=has_template)
+        self.prompt = prompt or default_prompt(chat=has_template, grader=grader)
         self.chat = has_template if self.prompt.chat is None else self.prompt.chat
         if self.chat and not has_template:
             raise InputError(f"{model.name} has no chat template. Use Prompt(chat=False), or leave prompt out.")
+        if self.prompt.thinking and not self.chat:
+            raise InputError("A model thinks within its chat template. Use a chat model, and leave chat out.")
         self._chat_assumed = self.chat and (prompt is None or prompt.chat is None)
         self._warned: set[str] = set()
 
@@ -63,35 +71,63 @@ class Renderer:
     @cached_property
     def prefix(self) -> Tokens:
         """The tokens before the question, which every question shares."""
-        a, b = self._tokenize(["A", "z"])
+        a, b = self._two_samples
         return a[: shared_length(a, b)]
 
     @cached_property
     def frame(self) -> tuple[int, int]:
         """How many tokens the prompt puts before any question, and how many after it."""
-        a, b = self._tokenize(["A", "z"])
+        a, b = self._two_samples
         return len(self.prefix), shared_length(a[::-1], b[::-1])
 
     @cached_property
     def digest(self) -> str:
         """A hash of one fixed question's tokens, which changes with the tokenizer or its chat template."""
-        return xxhash.xxh3_64_hexdigest(self._tokenize(["Who?"])[0].tobytes())
+        return xxhash.xxh3_64_hexdigest(self._tokenize([self._sample("Who?", FIELD_SLOTS)])[0].tobytes())
 
-    def encode(self, questions: Sequence[str], *, room: int = 0) -> list[Tokens]:
+    def encode(self, questions: Sequence[str | Question], *, room: int | Sequence[int] = 0) -> list[Tokens]:
         """Each question's input, refusing any that leaves fewer than `room` positions to answer in."""
+        asked = [Question(question) if isinstance(question, str) else question for question in questions]
+        warn_of_unfilled(self.prompt, asked, checked_slots(self.prompt, asked), self._warn_once)
         encoded: list[Tokens] = []
-        for start in range(0, len(questions), 256):
-            encoded += self._tokenize(questions[start : start + 256])
-        for number, (question, tokens) in enumerate(zip(questions, encoded, strict=True)):
-            if not 0 < len(tokens) <= self.model.n_ctx - room:
+        for start in range(0, len(asked), 256):
+            encoded += self._tokenize(asked[start : start + 256])
+        for number, (tokens, needed) in enumerate(zip(encoded, np.broadcast_to(room, len(asked)), strict=True)):
+            if not 0 < len(tokens) <= self.model.n_ctx - needed:
+                generates = needed and asked[number].response is None
                 raise InputError(
-                    f"Question {number} ({question[:40]!r}) is {len(tokens):,} tokens with its prompt"
-                    + (f", plus {room} for the answer" if room else "")
+                    f"{row_name(number, asked[number])} is {len(tokens):,} tokens with its prompt"
+                    + (f", plus {needed:,} for the answer" if needed else "")
                     + f", but the context length of {self.model.name} is {self.model.n_ctx:,}. "
-                    "Shorten the question or the prompt" + (", or lower max_new_tokens." if room else ".")
+                    "Shorten the question or the prompt" + (", or lower max_new_tokens." if generates else ".")
                 )
-        self._warn_of_mistakes(questions)
+        self._warn_of_mistakes(asked)
         return encoded
+
+    def n_tokens(self, text: str) -> int:
+        return len(self._writer.plain(text))
+
+    def response_tokens(self, text: str) -> list[int]:
+        """The tokens of a reply that was written elsewhere. Under thinking, its marks are the model's own."""
+        marks = re.compile(f"({THOUGHT_START.pattern}|{THOUGHT_END.pattern})", re.IGNORECASE)
+        if not self.prompt.thinking or all(self._writer.literal(mark) == mark for mark in marks.findall(text)):
+            return self.answer_tokens(text) if text else []
+        pieces = enumerate(marks.split(text))
+        return [token for number, piece in pieces for token in self._writer.plain(piece, literal=number % 2 == 0)]
+
+    def letter_tokens(self, n_choices: int) -> list[list[int]]:
+        """For each choice, the tokens that are its letter, with a space before it or without."""
+        spelt = [[self.answer_tokens(letter), self.answer_tokens(f" {letter}")] for letter in LETTERS[:n_choices]]
+        return [sorted({ids[0] for ids in both if len(ids) == 1} or {both[0][-1]}) for both in spelt]
+
+    def thought_in(self, tokens: Iterable[int]) -> Thought | None:
+        """The thought of a reply that begins with these tokens; `None` unless the prompt lets the model think."""
+        if not self.prompt.thinking:
+            return None
+        thought = Thought(self.tokenizer, self._opens_a_thought)
+        for token in tokens:
+            thought.see(token)
+        return thought
 
     def answer_tokens(self, text: str) -> list[int]:
         """The tokens in which the model would write exactly `text` as its answer, with the space before it if any."""
@@ -114,46 +150,48 @@ class Renderer:
         return show_tokens(self.tokenizer, [int(token) for token in ids], running=running)
 
     def warn_if_thinking(self) -> None:
-        if self.chat and re.search(r"<think\w*>\s*$", self._writer.chat_text(self._messages("A"))):
+        if self._opens_a_thought and not self.prompt.thinking:
             warn(
                 f"The chat template of {self.model.name} opens a thinking block that cannot be turned off, so the "
-                "first token is not the answer's. Use Prompt(chat=False) with examples."
+                "first token is not the answer's. Use Prompt(thinking=True), or Prompt(chat=False) with examples."
             )
 
-    def _tokenize(self, questions: Sequence[str]) -> list[Tokens]:
+    @cached_property
+    def _opens_a_thought(self) -> bool:
+        return self.chat and re.search(r"<think\w*>\s*$", self._writer.chat_text(self._sample_messages)) is not None
+
+    def _tokenize(self, questions: Sequence[Question]) -> list[Tokens]:
+        prompt, writer = self.prompt, self._writer
         if self.chat:
-            encoded = self._writer.encode_chats([self._messages(question) for question in questions])
+            encoded = writer.encode_chats([as_conversation(prompt, question, writer) for question in questions])
         else:
-            encoded = self._writer.encode_texts([self._text(question) for question in questions])
+            encoded = writer.encode_texts([as_plain_text(prompt, q, writer, self._reply_frame[0]) for q in questions])
         return [np.array(ids, dtype=np.int32) for ids in encoded]
 
-    def _text(self, question: str) -> str:
-        prompt = self.prompt
-        shots = [prompt.fill(asked) + self._reply_frame[0] + answer for asked, answer in prompt.examples]
-        return "\n\n".join([*filter(None, [prompt.system]), *shots, prompt.fill(self._writer.literal(question))])
+    def _sample(self, text: str, slots: Iterable[str]) -> Question:
+        return Question(text, extra=dict.fromkeys(slots, text))
 
-    def _messages(self, question: str) -> Messages:
-        prompt = self.prompt
-        turns = [text for asked, answer in prompt.examples for text in (prompt.fill(asked), answer)]
-        turns.append(prompt.fill(self._writer.literal(question)))
-        if not prompt.system:
-            return as_messages(*turns)
-        if self._writer.takes_system:
-            return [{"role": "system", "content": prompt.system}, *as_messages(*turns)]
-        return as_messages(f"{prompt.system}\n\n{turns[0]}", *turns[1:])
+    @cached_property
+    def _two_samples(self) -> list[Tokens]:
+        """Inputs that differ in all that a question could fill."""
+        return self._tokenize([self._sample(text, filter(str.isidentifier, self.prompt.braces)) for text in "Az"])
+
+    @cached_property
+    def _sample_messages(self) -> Messages:
+        return as_conversation(self.prompt, Question("A"), self._writer)
 
     @cached_property
     def _reply_frame(self) -> tuple[str, list[int]]:
         """The space, if any, before an answer, and the special tokens that the chat template puts after it."""
         if self.chat:
-            return self._writer.reply_frame(self._messages("A"))
+            return self._writer.reply_frame(self._sample_messages)
         return "" if self.prompt.template[-1].isspace() else " ", []
 
     @cached_property
     def _markup(self) -> re.Pattern[str] | None:
         return chat_markup(self._writer)
 
-    def _warn_of_mistakes(self, questions: Sequence[str]) -> None:
+    def _warn_of_mistakes(self, questions: Sequence[Question]) -> None:
         name, prompt, markup = self.model.name, self.prompt, self._markup
         if self._chat_assumed and looks_like_base_model(name, self.model.end_ids, self._reply_frame[1]):
             self._warn_once(
@@ -172,11 +210,11 @@ class Renderer:
                 f"The prompt already holds the chat template of {name}, and is being wrapped in it again. "
                 "Give only your own words, or pass chat=False to use the text as it is."
             )
-        if markup and any(map(markup.search, questions)):
+        if markup and any(markup.search(question.text) for question in questions):
             self._warn_once(
                 f"A question already holds the chat template of {name}. Its special tokens are read as plain text"
                 + (", and it is wrapped in the template again" if self.chat else "")
-                + ". Pass the bare question, and give the other turns as Prompt(system=..., examples=...)."
+                + ". Pass the bare question, and give the other turns as its history."
             )
 
     def _warn_once(self, message: str) -> None:
@@ -189,6 +227,12 @@ class Renderer:
         """Every end-of-text id that the model declares, and the token with which its template ends a reply."""
         return sorted({*self.model.end_ids, *self._reply_frame[1][:1]})
 
+    @cached_property
+    def end_id(self) -> int:
+        """The token that usually follows an answer."""
+        usual = self._reply_frame[1] if self.chat else self._writer.plain("A\n")[-1:]
+        return (usual or self.stop_ids or self._writer.plain("\n")[-1:])[0]
+
     def stop_tables(self, vocab: int) -> Bool[Tensor, "4 vocab"]:
         """For each token: it ends the turn, it holds a line end, a line end follows text in it, it holds text."""
         tables = torch.zeros(4, vocab, dtype=torch.bool)
@@ -198,11 +242,10 @@ class Renderer:
             tables[1:, : lines.shape[1]] = lines
         return tables
 
-    def answer(self, tokens: list[int]) -> str:
-        """The text of generated tokens. A base model's answer is its first line that is not blank."""
-        text = self.tokenizer.decode(
-            [token for token in tokens if token not in self.stop_ids], skip_special_tokens=True
-        )
+    def answer(self, tokens: list[int], thought: Thought | None = None) -> str:
+        """The text of generated tokens, after any thought. A base model's is its first line that is not blank."""
+        kept = [token for token in tokens[thought.n_tokens if thought else 0 :] if token not in self.stop_ids]
+        text = (thought.spill if thought else "") + self.tokenizer.decode(kept, skip_special_tokens=True)
         return text.strip() if self.chat else text.strip().partition("\n")[0].strip()
 
 

@@ -29,9 +29,10 @@ def as_messages(*turns: str) -> Messages:
 class TemplateWriter:
     """A tokenizer whose chat template, if it has one, is Jinja text."""
 
-    def __init__(self, tokenizer: Any, revision: str | None) -> None:
+    def __init__(self, tokenizer: Any, revision: str | None, thinking: bool) -> None:
         self.tokenizer = tokenizer
         self.revision = revision
+        self.thinking = thinking
         self.has_template = bool(getattr(tokenizer, "chat_template", None))
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         longest_first = sorted(special, key=len)[::-1]
@@ -60,7 +61,7 @@ class TemplateWriter:
                 chat_template=template,
                 tokenize=False,
                 add_generation_prompt=messages[-1]["role"] == "user",
-                enable_thinking=False,
+                enable_thinking=self.thinking,
             )
         except jinja2.TemplateError as error:
             raise InputError(f"The chat template refused the prompt ({error}). Use Prompt(chat=False).") from error
@@ -103,7 +104,7 @@ class MistralWriter:
     def literal(self, question: str) -> str:
         return question
 
-    def plain(self, text: str) -> list[int]:
+    def plain(self, text: str, *, literal: bool = True) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def encode_texts(self, texts: list[str]) -> list[list[int]]:
@@ -127,8 +128,8 @@ class MistralWriter:
 Writer = TemplateWriter | MistralWriter
 
 
-def writer_for(tokenizer: Any, revision: str | None) -> Writer:
-    return MistralWriter(tokenizer) if is_mistral_common(tokenizer) else TemplateWriter(tokenizer, revision)
+def writer_for(tokenizer: Any, revision: str | None, *, thinking: bool = False) -> Writer:
+    return MistralWriter(tokenizer) if is_mistral_common(tokenizer) else TemplateWriter(tokenizer, revision, thinking)
 
 
 def is_mistral_common(tokenizer: Any) -> bool:

@@ -2,8 +2,8 @@
 
 import re
 
-_THOUGHT_END = re.compile(r"</think(?:ing)?>|\[/THINK\]", re.IGNORECASE)
-_THOUGHT_START = re.compile(r"<think(?:ing)?>|\[THINK\]", re.IGNORECASE)
+THOUGHT_END = re.compile(r"</think(?:ing)?>|\[/THINK\]", re.IGNORECASE)
+THOUGHT_START = re.compile(r"<think(?:ing)?>|\[THINK\]", re.IGNORECASE)
 BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,200}+\}){1,200}+)\}")
 _ANNOUNCEMENT = re.compile(
     r"(?<!#)####(?= ?[-$]?\d)|\bfinal answer\**:|(?<!n't think )(?<!not think )(?<!if )(?<!whether )"
@@ -17,12 +17,20 @@ _NUMBERED_LIST = re.compile(r"(?:^|[:\n] ?)(?:1[.)]|\(?[Aa]\)) [^\n]{1,200}?\s(?
 
 def final_answer(reply: str) -> str | None:
     """What follows the thought and any "the answer is". `None` if the reply ends inside its only thought."""
-    text, *unfinished = _THOUGHT_START.split(_THOUGHT_END.split(reply)[-1], maxsplit=1)
-    if unfinished and not text.strip():
+    if (text := after_thought(reply)) is None:
         return None
+    text = announced(text) or text
+    return _ITEM_NUMBER.sub("\n", text) if _NUMBERED_LIST.search(text) else text
+
+
+def after_thought(reply: str) -> str | None:
+    text, *unfinished = THOUGHT_START.split(THOUGHT_END.split(reply)[-1], maxsplit=1)
+    return None if unfinished and not text.strip() else text
+
+
+def announced(text: str) -> str | None:
+    """What stands in the last `\\boxed{}`, or follows the last "the answer is", if anything does."""
     if boxed := BOXED.findall(text):
         return re.sub(r"\\(?:text|math)[a-z]*", "", boxed[-1])
-    announced = _ANNOUNCEMENT.split(text)[-1]
-    if any(map(str.isalnum, announced)):
-        text = announced
-    return _ITEM_NUMBER.sub("\n", text) if _NUMBERED_LIST.search(text) else text
+    *before, rest = _ANNOUNCEMENT.split(text)
+    return rest if before and any(map(str.isalnum, rest)) else None

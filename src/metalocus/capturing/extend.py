@@ -1,0 +1,58 @@
+"""Adding to a folder: what it holds already goes on being asked and graded as it was."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from metalocus.cache.labels import Labels
+from metalocus.cache.manifest import Manifest
+from metalocus.cache.store import Store
+from metalocus.engine.session import Session
+from metalocus.errors import InputError
+from metalocus.questions.keys import row_key
+from metalocus.questions.prompt import Prompt, default_prompt
+from metalocus.questions.question import Question
+
+
+def session_in(
+    path: str | Path | None, model: Any, prompt: Prompt | None, grader: object, budget: int | None
+) -> Session:
+    """A folder's own default prompt stands for a prompt that is left out, and format 1 goes on showing text alone."""
+    stored = Store(path).find_manifest() if path is not None and Store(path).has_shards() else None
+    if stored is not None and prompt is None:
+        is_default = stored.prompt in [default_prompt(chat=stored.chat, grader=name) for name in ("alias", "number")]
+        prompt = stored.prompt if is_default and grader in (None, stored.grader) else None
+    session = Session(model, prompt, budget, grader=grader)
+    if stored is not None and stored.prompt.text_only != session.text.prompt.text_only:
+        return Session(model, replace(session.text.prompt, text_only=stored.prompt.text_only), budget)
+    return session
+
+
+def with_stored_gold(earlier: list[Question], asked: list[Question]) -> list[Question]:
+    """A bare string does not erase the gold answers that a folder holds for it."""
+    before = {q.text: q for q in earlier if not (q.context or q.history or q.choices) and q.response is None}
+    return [before.get(q.text, q) if q == Question(q.text) else q for q in asked]
+
+
+def merged(earlier: list[Question], asked: list[Question], prompt: Prompt) -> list[Question]:
+    """The folder's questions after this call. None is lost."""
+    before = [row_key(question, prompt) for question in earlier]
+    asked = with_stored_gold(earlier, asked)
+    keys = [row_key(question, prompt) for question in asked]
+    now, held = dict(zip(keys, asked, strict=True)), set(before)
+    if held <= now.keys():
+        return asked
+    added = [question for key, question in zip(keys, asked, strict=True) if key not in held]
+    return [now.get(key, question) for key, question in zip(before, earlier, strict=True)] + added
+
+
+def stored_labels(store: Store, manifest: Manifest, questions: list[Question]) -> Labels:
+    """Those that a user's function gave, which cannot be made again without it."""
+    earlier, labels = store.questions(manifest)
+    places = {question: place for place, question in enumerate(earlier)}
+    if labels is None or not all(question in places for question in questions):
+        raise InputError(
+            f"The cache at {store.path} is graded by a function of yours ({manifest.grader}), and some of these "
+            "questions have no label from it yet. Pass it again as grader=."
+        )
+    return {name: [column[places[question]] for question in questions] for name, column in labels.items()}
