@@ -31,6 +31,8 @@ def _output(program):
     limits = ["prlimit", f"--as={BYTES}", f"--cpu={SECONDS}", "--fsize=0"]
     command = [*limits, *sandbox, "--remount-ro", "/", f"{sys.base_prefix}/bin/python3", "-I", "-S", "-"]
     try:
-        return subprocess.run(command, input=program, capture_output=True, text=True, timeout=4 * SECONDS).stdout.strip()
+        return subprocess.run(
+            command, input=program, capture_output=True, text=True, timeout=4 * SECONDS
+        ).stdout.strip()
     except subprocess.TimeoutExpired:
         return ""

@@ -44,7 +44,10 @@ TASKS = {
     "arc": Task("Multiple choice", "arc-easy.jsonl", 300, LONG),
     "svamp": Task("Maths", "svamp.json", 250, LONG | {"grader": "number", "max_new_tokens": 128}),
     "mbpp": Task(
-        "Code", "mbpp-sanitized.jsonl", 200, LONG | {"grader": passes_tests, "prompt": CODE_PROMPT, "max_new_tokens": 128}
+        "Code",
+        "mbpp-sanitized.jsonl",
+        200,
+        LONG | {"grader": passes_tests, "prompt": CODE_PROMPT, "max_new_tokens": 128},
     ),
 }
 
@@ -58,7 +61,11 @@ def main():
     model = ml.load_model(MODEL)
     for name in args.tasks:
         task = TASKS[name]
-        print(name, ml.capture(model, task.questions(args.data), path=args.runs / "1.7B" / name / "cache", **task.options), flush=True)
+        print(
+            name,
+            ml.capture(model, task.questions(args.data), path=args.runs / "1.7B" / name / "cache", **task.options),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

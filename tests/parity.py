@@ -44,7 +44,22 @@ def assert_capture_is_exact(model, oracle, prompt, questions=QUESTIONS, new_toke
         for layer in range(len(oracle.blocks)):
             assert_near(cache.resid(layer)[row], expected.resid[layer], 1e-4)
             assert_near(cache.resid(layer, position="answer")[row], after.resid[layer], 1e-4)
+        assert_course_is_exact(cache, row, oracle, tokens.shape[1], whole)
     return cache
+
+
+def assert_course_is_exact(cache, row, oracle, n_prompt, whole):
+    """Each of an answer's tokens, as the last of a text of its own, since a longer one may be rotated otherwise."""
+    ours = cache.tokens.query("row == @row")
+    assert ours.token_id.tolist() == whole[0, n_prompt:].tolist()
+    if row < 2 and len(ours):
+        steps = [oracle.run(whole[:, :stop]) for stop in range(n_prompt, whole.shape[1] + 1)]
+        near = torch.stack([step.patterns[..., -1, -4:].sum(-1) for step in steps[1:]])
+        assert ours.entropy.tolist() == pytest.approx([step.entropy for step in steps[:-1]], abs=1e-4)
+        assert ours.locality.tolist() == pytest.approx(near.mean((1, 2)).tolist(), abs=1e-4)
+        torch.testing.assert_close(cache.tensor("attention/answer_locality")[row], near.mean(0), atol=1e-4, rtol=0)
+        pooled = torch.stack([step.resid[1] for step in steps[1:]]).mean(0)
+        assert_near(cache.resid(1, position="answer_mean")[row], pooled, 1e-4)
 
 
 def assert_patch_is_exact(model, oracle, prompt, layers="all", **options):

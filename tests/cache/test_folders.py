@@ -15,7 +15,7 @@ import torch
 import xxhash
 
 import metalocus as ml
-from metalocus.cache.labels import grade
+from metalocus.cache.labels import Reply, grade
 from metalocus.cache.shard import SCHEMA, Shard
 from metalocus.cache.store import Store
 from metalocus.files import parquet_bytes
@@ -131,7 +131,7 @@ def test_an_old_cache_keeps_its_labels_until_it_is_regraded(originals, model, tm
     )
     store.write_manifest(manifest)
     wrong = ml.Question("3 − 10?", ["-7"])
-    store.write_questions([wrong], grade([wrong], ["7"], 1), manifest)
+    store.write_questions([wrong], grade([wrong], [Reply("7")], 1), manifest)
 
     with pytest.warns(ml.MetalocusWarning, match="would change 1 of its 2 labels"):
         assert ml.capture(model, [wrong, "New?"], path=path, **OPTIONS).frame.known[0]

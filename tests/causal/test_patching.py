@@ -48,7 +48,7 @@ def test_a_full_patch_at_the_last_block_gives_the_donors_distribution(condition,
             condition, {u for _, u in PAIRS} - {unknown}
         )
         assert (row.entropy, row.baseline_entropy) == pytest.approx((donor.entropy, recipient.entropy), abs=1e-4)
-        assert row.top_token == model.tokenizer.decode([donor.logp.argmax()])
+        assert row.top_token_id == donor.logp.argmax()
         assert row.p_recipient == pytest.approx(donor.logp[recipient.logp.argmax()].exp().item(), abs=1e-4)
         if condition == "matched_unknown_donor":
             assert donor.entropy == pytest.approx(oracle.run(ml.to_tokens(model, known, BARE)).entropy, abs=0.25)

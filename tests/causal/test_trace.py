@@ -64,7 +64,7 @@ def test_text_questions_and_ids_give_the_same(model):
     for other in others:
         pd.testing.assert_frame_equal(first, other, atol=1e-4)
     target = first.query("pair == 0 and layer == 0").token.str.cat()
-    assert target.endswith(f"{QUESTIONS[2]}<|im_end|>\n<|im_start|>assistant\n")
+    assert target.endswith("u?<|im_end|>\n<|im_start|>assistant\n")  # of "Peru", the tokens with a counterpart
 
 
 def test_answers_default_to_the_first_alias_and_else_to_the_top_token(model, oracle):

@@ -202,7 +202,7 @@ REFUSED = {
     "cut-list.csv": ("question,answer\nA?,\"['x', 'y\"\n", "line 2: .*look like a list"),
     "twice.csv": ("question,question\nA?,B?\n", "two columns"),
     "rivals.csv": ("question,answer,gold\nA?,x,y\n", "answers="),
-    "choices.csv": ("question,A,B\nA?,x,y\n", "answers="),
+    "choices.csv": ("question,A,B,answer\nA?,x,y,C\n", "line 2: .*only 2 choices"),
     "unnamed.csv": ("Frage,Antwort\nWo?,Da\n", "question="),
     "cut-by-comma.csv": ("Who?,x\nIn 1990, who?\n", "header"),
     "empty.csv": ("", "no questions"),

@@ -107,36 +107,14 @@ def test_an_unknown_header_is_named_as_the_cause(tmp_path, separator, quoting):
 
 
 @pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ([{"messages": [{"role": "user", "content": "Why?"}]}], "turns"),
-        ([{"input": [{"role": "user", "content": "Why?"}], "target": "So"}], "turns"),
-        ([{"question": {"stem": "Why?", "choices": []}, "answerKey": "A"}], "choices"),
-        ({"data": [{"title": "Elm", "paragraphs": [{"context": PASSAGE, "qas": []}]}]}, "passages"),
-    ],
-)
-def test_a_layout_that_is_not_read_is_named(source, cause):
-    with pytest.raises(InputError, match=cause):
-        read(source)
-
-
-def test_choices_with_no_header_are_named_even_if_one_is_a_column_name(tmp_path):
-    (tmp_path / "q.csv").write_text("What does a keyboard give?,input,heat,light,sound,A\nIce is,hot,cold,red,dry,B\n")
-    with pytest.raises(InputError, match="choices"):
-        read(tmp_path / "q.csv")
-
-
-@pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"context": PASSAGE}, "'context' looks like a passage"),
-        ({"context": {"title": ["Elm"], "sentences": [[PASSAGE]]}}, "a passage"),
+        ({"background": PASSAGE}, "'background' looks like a passage.*context='background'"),
+        ({"context": {"html": PASSAGE}}, "a passage"),
         ({"Vorgeschichte": PASSAGE}, "'Vorgeschichte' looks like part of the question"),
-        ({"choices": ["a mason", "a smith"]}, "choices"),
-        ({"choices": {"text": ["a mason"], "label": ["A"]}}, "choices"),
-        ({"option_a": "a mason", "option_b": "a smith"}, "choices"),
-        ({"A": "a mason", "B": "a smith"}, "choices"),
-        ({"history": [{"role": "user", "content": "Hello"}]}, "turns"),
+        ({"choices": "a mason | a smith"}, "choices"),
+        ({"distractor1": "a smith"}, "choices"),
+        ({"dialogue": "Hello there. Hello to you."}, "turns"),
         ({"instruction": "Answer in French."}, "an instruction"),
     ],
 )

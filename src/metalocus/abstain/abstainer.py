@@ -1,6 +1,7 @@
 """A fitted abstainer: scoring, live answering, saving and loading."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from metalocus.analysis.groups import checked_cache
 from metalocus.cache.cache import Cache
 from metalocus.cache.frame import text_column
 from metalocus.cache.labels import count_changed
-from metalocus.cache.manifest import Manifest, in_words
+from metalocus.cache.manifest import DECODING, PROMPT, Manifest, in_words
 from metalocus.cache.rows import Rows
 from metalocus.cache.shard import Shard
 from metalocus.cache.upgrade import upgrade_abstainer
@@ -43,7 +44,7 @@ FORMAT = 2
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Abstainer:
-    """A score and a threshold for one model and one prompt. Make one with `fit_abstainer` or `Abstainer.load`."""
+    """A score and a threshold for one model and its prompts. Make one with `fit_abstainer` or `Abstainer.load`."""
 
     _scorer: Scorer
     threshold: float
@@ -53,6 +54,7 @@ class Abstainer:
     _rule: str
     manifest: Manifest
     _seen: frozenset[str]
+    _others: tuple[Manifest, ...] = ()
 
     @property
     def method(self) -> str:
@@ -62,9 +64,19 @@ class Abstainer:
     def prompt(self) -> Prompt:
         return self.manifest.prompt
 
-    def score(self, cache: Cache) -> Scores:
-        """Higher means more likely wrong."""
-        self._refuse(self.manifest.differences(checked_cache(cache).manifest))
+    @property
+    def prompts(self) -> list[Prompt]:
+        """Those of all the caches that it was fitted on. The first is `prompt`."""
+        return list(dict.fromkeys(made.prompt for made in (self.manifest, *self._others)))
+
+    def score(self, cache: Cache, *, any_prompt: bool = False) -> Scores:
+        """Higher means more likely wrong.
+
+        Args:
+            any_prompt: Also score a cache with a prompt or a limit of tokens that the fit never met, to see how well
+                the score travels. The threshold means nothing there.
+        """
+        self._check(checked_cache(cache).manifest, ignore=(PROMPT, *DECODING) if any_prompt else ())
         return self._scorer(cache) if len(cache) else np.empty(0)
 
     def abstains(self, cache: Cache) -> Bool[np.ndarray, " question"]:
@@ -79,7 +91,7 @@ class Abstainer:
     def evaluate(self, cache: Cache, *, seed: int = 0) -> Evaluation:
         """The paper's Table 3 and its curves, on labelled questions that the fit did not see."""
         view, _ = checked_cache(cache).labelled(least=1)
-        self._refuse(self.manifest.differences(view.manifest))
+        self._check(view.manifest)
         if seen := len(self._seen.intersection(view.identities)):
             raise InputError(
                 f"{seen:,} of these questions were used to fit this abstainer, which would flatter it. "
@@ -92,19 +104,30 @@ class Abstainer:
         signals = self._scorer.signals(view)
         return evaluate(view, self.method, scores, scores > self.threshold, signals, probability, str(self), seed)
 
-    def answer(self, model: Any, questions: Any, *, token_budget: int | None = None) -> pd.DataFrame:
+    def answer(
+        self, model: Any, questions: Any, *, prompt: Prompt | None = None, token_budget: int | None = None
+    ) -> pd.DataFrame:
         """A row for each question: `question`, `answer` (missing if it abstains), `abstained` and `score`.
 
         The probes add `probability`. Unless the method reads the answer, an abstained question is never decoded.
-        """
-        with Session(model, self.prompt, token_budget) as session:
-            return self._answer(session, as_questions(questions))
+        A question's `response` is scored, and given back, in place of the model's own answer.
 
-    def _answer(self, session: Session, questions: list[Question]) -> pd.DataFrame:
-        limit = self.manifest.max_new_tokens
+        Args:
+            prompt: One of `prompts`; by default the first.
+        """
+        made = next(
+            (own for own in (self.manifest, *self._others) if prompt in (None, own.prompt, own.resolved_prompt)), None
+        )
+        if made is None:
+            raise InputError("This abstainer was fitted with other settings: prompt. Pass one of its .prompts.")
+        with Session(model, made.prompt, token_budget) as session:
+            return self._answer(session, made, as_questions(questions))
+
+    def _answer(self, session: Session, made: Manifest, questions: list[Question]) -> pd.DataFrame:
+        limit = made.max_new_tokens
         live = manifest_of(session, self._scorer.sites, limit)
-        self._refuse(changes_since(self.manifest, live, session))
-        checked_slots(self.prompt, questions, required=self.manifest.slots)
+        self._refuse(changes_since(made, live, session))
+        checked_slots(made.prompt, questions, required=made.slots)
         jobs = jobs_for(session, questions, limit)
         scores: dict[str, float] = {}
 
@@ -115,7 +138,7 @@ class Abstainer:
             scores.update(zip(keys, found, strict=True))
             return found <= self.threshold
 
-        reads_answer = "answer" in self._scorer.positions
+        reads_answer = self._scorer.reads_answer
         observer = Observer(
             session,
             live.sites,
@@ -131,7 +154,7 @@ class Abstainer:
                 if reads_answer:
                     worth_answering(shard)
 
-        keys, texts = [row_key(q, self.prompt) for q in questions], [q.text for q in questions]
+        keys, texts = [row_key(q, made.prompt) for q in questions], [q.text for q in questions]
         score = np.array([scores[key] for key in keys])
         abstained = score > self.threshold
         given = [None if withheld else answers[key] for key, withheld in zip(keys, abstained, strict=True)]
@@ -148,6 +171,7 @@ class Abstainer:
             "certified": self.certified,
             "rule": self._rule,
             "manifest": self.manifest.to_json(),
+            "others": [made.to_json() for made in self._others],
             "seen": sorted(self._seen),
             "checksum": _checksum(arrays),
         }
@@ -171,8 +195,9 @@ class Abstainer:
             threshold = float(arrays.pop("threshold")[0])
             fitted = [about["scorer"][name] for name in ("method", "blocks", "signs", "locus_found", "probe_sites")]
             manifest = Manifest.from_json(about["manifest"])
+            others = tuple(map(Manifest.from_json, about["others"]))
             scorer = replace(Scorer(*fitted), arrays=arrays)
-            return cls(scorer, threshold, about["certified"], about["rule"], manifest, frozenset(about["seen"]))
+            return cls(scorer, threshold, about["certified"], about["rule"], manifest, frozenset(about["seen"]), others)
 
     def __str__(self) -> str:
         fitted = f"The {self.method} abstainer for {self.manifest.model}, fitted on {len(self._seen):,} questions."
@@ -181,10 +206,17 @@ class Abstainer:
     def __repr__(self) -> str:
         return f"<Abstainer: {self}>"
 
-    def _refuse(self, differences: dict[str, str]) -> None:
-        decoding = [] if "answer" in self._scorer.positions else ["max_new_tokens", "stop tokens"]
-        if difference := in_words(differences, ignore=["hooks", *decoding]):
+    def _check(self, made: Manifest, ignore: Sequence[str] = ()) -> None:
+        """Refuse settings that are those of none of the fit's caches."""
+        found = [own.differences(made) for own in (self.manifest, *self._others)]
+        self._refuse(min(found, key=lambda differences: len(self._in_words(differences, ignore))), ignore)
+
+    def _refuse(self, differences: dict[str, str], ignore: Sequence[str] = ()) -> None:
+        if difference := self._in_words(differences, ignore):
             raise InputError(f"This abstainer was fitted with other settings: {difference}. Fit one for these.")
+
+    def _in_words(self, differences: dict[str, str], ignore: Sequence[str]) -> str:
+        return in_words(differences, ignore=["hooks", *ignore, *(() if self._scorer.reads_answer else DECODING)])
 
     def _warn_if_graded_otherwise(self, cache: Cache) -> None:
         ours, theirs = self.manifest.grading_rules, cache.manifest.grading_rules

@@ -1,21 +1,24 @@
 """Experiment 4: fitting a rule for when not to answer."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from metalocus.abstain import thresholds
 from metalocus.abstain.abstainer import Abstainer
 from metalocus.abstain.certificate import certify
 from metalocus.abstain.scores import METHODS, fit_scorer
-from metalocus.abstain.seen import remember
+from metalocus.abstain.seen import marks_in, remember, shares_a_mark
 from metalocus.analysis.groups import checked_cache
 from metalocus.cache.cache import Cache
+from metalocus.cache.manifest import DECODING, PROMPT, in_words
 from metalocus.errors import InputError, NotTestableError, checked_fraction, warn
 
 NO_BETTER_F1 = "No threshold has a better F1, as happens when most answers are wrong. Pass coverage= or risk=."
 
 
 def fit_abstainer(
-    cache: Cache,
+    cache: Cache | Sequence[Cache],
     method: str,
     *,
     coverage: float | None = None,
@@ -28,6 +31,8 @@ def fit_abstainer(
     """Fit a score and a threshold on `cache` alone. With no target, the threshold has the best F1, as in the paper.
 
     Args:
+        cache: Or a list of caches of one model, on all of which a probe is then fitted. The abstainer accepts each
+            one's prompt. Its threshold and any certificate are for the first.
         method: `"entropy"`, `"kl_score"`, `"or_gate"`, `"probe"` or `"answer_probe"`. Only the last generates
             before it decides, and it is the most accurate.
         coverage: Answer this share of questions.
@@ -45,12 +50,13 @@ def fit_abstainer(
     coverage = None if coverage is None else checked_fraction(coverage, "coverage", closed=True)
     risk = None if risk is None else checked_fraction(risk, "risk")
     weight = None if weight is None else checked_fraction(weight, "weight", closed=True)
-    view, _ = checked_cache(cache).labelled(least=3)
+    first, others = _checked_caches(cache)
+    view, _ = first.labelled(least=3)
     by_f1 = coverage is None and risk is None
     fitting, testing = (view, None) if risk is None else view.split(0.5, seed=seed)
     try:
         scorer, scores, known = fit_scorer(
-            fitting, method, tune_gate=by_f1, weight=weight, fixed_sign=fixed_sign, seed=seed
+            fitting, _apart_from(view, others), method, tune_gate=by_f1, weight=weight, fixed_sign=fixed_sign, seed=seed
         )
     except NotTestableError as error:
         raise NotTestableError(f"{'' if risk is None else 'risk= fits on half of the questions. '}{error}") from None
@@ -69,6 +75,23 @@ def fit_abstainer(
         cause = "Ask for a coverage above 0." if coverage == 0 else NO_BETTER_F1
         rule += f" It abstains on all of the calibration questions. {cause}"
         warn(f"The {method} abstainer abstains on everything. {cause}")
-    return Abstainer(
-        remember(scorer, view), float(threshold), certified, rule, cache.manifest, frozenset(view.identities)
-    )
+    seen = [view, *others]
+    identities = frozenset(identity for own in seen for identity in own.identities)
+    manifests = tuple(other.manifest for other in others)
+    return Abstainer(remember(scorer, seen), float(threshold), certified, rule, first.manifest, identities, manifests)
+
+
+def _checked_caches(given: object) -> tuple[Cache, list[Cache]]:
+    first, *others = map(checked_cache, given if isinstance(given, list | tuple) and given else [given])
+    for number, other in enumerate(others, 1):
+        if difference := in_words(first.manifest.differences(other.manifest), ignore=(PROMPT, *DECODING, "hooks")):
+            raise InputError(
+                f"Cache {number} was made with other settings than the first: {difference}. Use one model."
+            )
+    return first, [other.labelled(least=0)[0] for other in others]
+
+
+def _apart_from(first: Cache, others: list[Cache]) -> list[Cache]:
+    """A question of the first cache that the fit met elsewhere would flatter the threshold, and void a certificate."""
+    marks = marks_in([first])
+    return [rest for other in others if len(rest := other[~shares_a_mark(other, marks)])]

@@ -44,6 +44,10 @@ class Scorer:
         return {"probe": ("prompt",), "answer_probe": ("prompt", "answer")}.get(self.method, ())
 
     @property
+    def reads_answer(self) -> bool:
+        return self.method == "answer_probe"
+
+    @property
     def sites(self) -> list[str]:
         """What a live score has to read."""
         return (
@@ -99,7 +103,14 @@ class Scorer:
 
 
 def fit_scorer(
-    cache: Cache, method: str, *, tune_gate: bool, weight: float | None, fixed_sign: bool, seed: int
+    cache: Cache,
+    others: list[Cache],
+    method: str,
+    *,
+    tune_gate: bool,
+    weight: float | None,
+    fixed_sign: bool,
+    seed: int,
 ) -> tuple[Scorer, Scores, Known]:
     """The scorer, with the labelled questions' scores (out of fold, for a probe) and labels."""
     groups = Groups.of(cache, least=FOLDS if method.endswith("probe") else 3)

@@ -1,8 +1,10 @@
 """Keeping rewordings of the calibration questions out of an evaluation."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
+from jaxtyping import Bool
 
 from metalocus.abstain.scores import Scorer
 from metalocus.cache.cache import Cache
@@ -12,16 +14,23 @@ from metalocus.questions.repeats import marks_of
 MARKS = "seen_marks"  # among a scorer's arrays; one saved before there were any has none
 
 
-def remember(scorer: Scorer, calibration: Cache) -> Scorer:
-    marks = {mark for question in calibration.questions for mark in marks_of(question, calibration.prompt)}
-    return replace(scorer, arrays=scorer.arrays | {MARKS: np.array(sorted(marks), dtype=np.uint64)})
+def marks_in(caches: Iterable[Cache]) -> set[int]:
+    return {mark for cache in caches for question in cache.questions for mark in marks_of(question, cache.prompt)}
+
+
+def shares_a_mark(cache: Cache, marks: set[int]) -> Bool[np.ndarray, " question"]:
+    """The questions of every unit that holds one of the marks."""
+    marked = np.array([not marks.isdisjoint(marks_of(question, cache.prompt)) for question in cache.questions])
+    return np.isin(cache.units, cache.units[marked])
+
+
+def remember(scorer: Scorer, calibration: Iterable[Cache]) -> Scorer:
+    return replace(scorer, arrays=scorer.arrays | {MARKS: np.array(sorted(marks_in(calibration)), dtype=np.uint64)})
 
 
 def unseen(scorer: Scorer, cache: Cache) -> Cache:
     """Without the units that hold a rewording of a calibration question, or share its `group`."""
-    marks = set(scorer.arrays[MARKS].tolist()) if MARKS in scorer.arrays else set()
-    marked = np.array([not marks.isdisjoint(marks_of(question, cache.prompt)) for question in cache.questions])
-    seen = np.isin(cache.units, cache.units[marked])
+    seen = shares_a_mark(cache, set(scorer.arrays[MARKS].tolist()) if MARKS in scorer.arrays else set())
     if not seen.any():
         return cache
     cause = (

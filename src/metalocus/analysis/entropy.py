@@ -63,6 +63,8 @@ def entropy_test(cache: Cache, *, by_category: bool = True) -> EntropyTest:
             f"{tokens['share'][0]:.0%} of answers begin with {tokens['token'][0]!r}, so entropy measures phrasing "
             "more than knowledge. Use a prompt after which the answer comes first, such as the default."
         )
+        if cache.prompt.thinking or cache.manifest.grader == "number":
+            dominance = f"{dominance.partition(' Use a prompt')[0]} token_sweep reads the rest of the answer."
         warn(dominance)
         finding += f" {dominance}"
     if cut := int((questions["stop"] == "length").sum()):

@@ -201,8 +201,7 @@ class Cache:
                 warn_if_often_cut_off(replies, labels, self.manifest.max_new_tokens)
             labels = verdicts(self._questions, replies, GRADING_RULES, by_names(grader, view.names))
         self._check_order(labels)
-        is_column = isinstance(labels, list | tuple | range) or getattr(labels, "ndim", None) == 1
-        if not (is_column or np.ndim(labels) == 1) or len(labels) != len(self):
+        if not _is_column(labels) or len(labels) != len(self):
             raise InputError(f"labels must hold one value for each of the {len(self)} questions.")
         view._known = pd.array(as_booleans(_plain(labels), view.names), dtype="boolean")
         return view
@@ -298,6 +297,10 @@ class Cache:
         view._questions = [self._questions[position] for position in positions]
         view._index, view._known, view._exact = self._index[positions], self._known[positions], self._exact[positions]
         return view
+
+
+def _is_column(values: Any) -> bool:
+    return isinstance(values, list | tuple | range) or getattr(values, "ndim", None) == 1 or np.ndim(values) == 1
 
 
 def _plain(values: Any) -> list[Any]:

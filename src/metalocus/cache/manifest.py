@@ -17,6 +17,7 @@ STRICT = 1e-3
 
 WEIGHTS, CONFIGURATION, BEHAVIOUR = "model weights", "model configuration", "model behaviour"
 PROMPT, TOKENIZER, USER_HOOKS = "prompt", "tokenizer or chat template", "hooks attached to the model"
+DECODING = ("max_new_tokens", "stop tokens")
 
 
 @dataclass(frozen=True)

@@ -163,6 +163,9 @@ class Store:
             except DamagedError:
                 warn(f"The shard {file.with_suffix('')} is damaged. Its questions will be computed again.")
                 file.unlink()
+        for file in (self._manifest, self._questions):
+            for half_written in self.path.glob(f"{file.name}.*.partial"):
+                half_written.unlink()
         for file in self._shards.iterdir():
             if file.suffix in (".partial", ".safetensors") and not file.with_suffix(".parquet").exists():
                 file.unlink()

@@ -9,7 +9,7 @@ Json = Mapping[str, Any]
 def upgrade_manifest(manifest: Json) -> Json:
     """Of a cache or an abstainer. Format 1 knew one way to grade and to render, and a model by its weights alone."""
     if manifest["format"] == 1:
-        added = {"behaviour": None, "grading_rules": 1, "grader": None, "slots": [], "format1_shards": None}
+        added: Json = {"behaviour": None, "grading_rules": 1, "grader": None, "slots": [], "format1_shards": None}
         prompt = {**manifest["prompt"], "thinking": False, "text_only": True}
         manifest = {**manifest, **added, "prompt": prompt, "format": 2}
     return manifest
@@ -24,7 +24,7 @@ def upgrade_questions(columns: Json) -> Json:
 def upgrade_abstainer(about: Json) -> Json:
     """In format 1, the manifest inside an abstainer had no format number of its own."""
     if about["format"] == 1:
-        about = {**about, "format": 2, "manifest": {**about["manifest"], "format": 1}}
+        about = {**about, "format": 2, "others": [], "manifest": {**about["manifest"], "format": 1}}
     return about
 
 

@@ -117,8 +117,10 @@ class Interpolation:
                     continue  # this control's questions lack that token
                 starts[recipient] = min([starts[recipient], *matched])
                 starts[donor] = min([starts[donor], *matched.values()])
-                numbers = (len(texts) + questions.index(question) for question in (recipient, donor))
-                cases.append(_Case(place, condition, donor.text, *numbers, list(matched), list(matched.values())))
+                receiving, giving = (len(texts) + questions.index(question) for question in (recipient, donor))
+                cases.append(
+                    _Case(place, condition, donor.text, receiving, giving, list(matched), list(matched.values()))
+                )
             texts += [self.scoring.text(cast.pair, cast.prompts[question], starts[question]) for question in questions]
         return texts, cases
 

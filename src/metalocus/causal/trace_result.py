@@ -25,7 +25,7 @@ class Trace(Shown):
         self.data, self.patterns, self._notes = data, patterns, notes
 
     @cached_property
-    def frame(self) -> pd.DataFrame:  # type: ignore[override]
+    def frame(self) -> pd.DataFrame:
         """A row for each pair and cell: the metric's `value` after the patch, and on the `source` and `target`."""
         return self.data.frame()
 

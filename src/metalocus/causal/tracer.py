@@ -117,7 +117,8 @@ class Tracer:
         starts = {pair.number: grid.first_token(pair) for pair in own}
         if from_first_difference:
             starts |= {pair.number: pair.alignment.changeable.start for pair in own if grid.active(pair.number)}
-        found, n_done = {}, 0
+        found: dict[int, tuple[np.ndarray, list[float]]] = {}
+        n_done = 0
         shape = "{l_bar}{bar}| {n:.1f}/{total} pairs [{elapsed}<{remaining}]"
         with self.workers.progress(total=len(own), desc=title, bar_format=shape, delay=1) as progress:
 

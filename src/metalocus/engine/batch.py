@@ -83,13 +83,16 @@ class Batch:
         In half precision the rounding of one batch shape differs from another's by as much as many effects. So there
         each baseline is a twin in the same wave, whose edits are at the same places and change nothing.
         """
-        if self.backend.dtype == torch.float32:
-            plain, which = _twins([replace(trial, edits=()) for trial in trials])
-            unedited = self.measure(plain, metric)[which]
-            values, edited = unedited.clone(), [number for number, trial in enumerate(trials) if trial.edits]
-            if edited:
-                values[edited] = self.measure([trials[number] for number in edited], metric)
-            return values, unedited
+        if self.backend.dtype != torch.float32:
+            return self._beside_twins(trials, metric)
+        plain, which = _twins([replace(trial, edits=()) for trial in trials])
+        unedited = self.measure(plain, metric)[which]
+        values, edited = unedited.clone(), [number for number, trial in enumerate(trials) if trial.edits]
+        if edited:
+            values[edited] = self.measure([trials[number] for number in edited], metric)
+        return values, unedited
+
+    def _beside_twins(self, trials: Sequence[Trial], metric: Metric) -> tuple[Values, Values]:
         numbers, values, baselines = [], [], []
         with self.backend.evaluating():
             for run, wave in self._waves(trials, self.wave_size // 2):

@@ -50,7 +50,7 @@ class PlainPass:
         taps = _taps(backend, [text.edits for text in texts], length, keep.hooks, kept)
 
         self._masses = [prefix.mass()[..., :shared].expand(-1, n_rows, -1, -1, -1)] if prefix and keep.attention else []
-        n_read, logits = max(text.n_read for text in texts), []
+        n_read, logits = max(text.n_read for text in texts), list[Tensor]()
         stride = STRIDE if cached else length
         for start in range(shared, length, stride):
             by_block: list[Tensor] = []

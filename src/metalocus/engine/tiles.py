@@ -100,7 +100,8 @@ class Tiles:
             padded[tile, : len(slots)] = slots
             bias[tile, 0, :, : len(slots)][visible] = 0
         columns = torch.as_tensor(np.stack(watched), device=self.device) if watched else None
-        return _Group(first_node, *(torch.as_tensor(x, device=self.device) for x in (padded, bias)), columns)
+        keys, mask = (torch.as_tensor(x, device=self.device) for x in (padded, bias))
+        return _Group(first_node, keys, mask, columns)
 
 
 def capped(scores: Tensor, softcap: float | None) -> Tensor:

@@ -41,7 +41,7 @@ class TreePass:
         self.values: dict[int, Keys] = dict(prefix.values) if prefix else {}
         first_slot = prefix.n_slots if prefix else 0
         self.paths, owners, positions = _grow(texts, shared, first_slot)
-        self.n_slots = first_slot + len(owners)
+        self.n_slots: int = first_slot + len(owners)
         tokens = np.array([texts[owner].tokens[at] for owner, at in zip(owners, positions, strict=True)])
         slots = np.arange(first_slot, self.n_slots)
 

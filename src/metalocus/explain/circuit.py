@@ -62,7 +62,7 @@ def find_circuit(
     sides, rng = as_sides(pairs), seeded(seed)
     with session_for(model, origins_of(sides), prompt, token_budget) as session:
         tracer = Tracer(session, encode_pairs(session, sides, answers), checked_scoring(metric))
-        grids = [tracer.grid(name, layers, positions) for name in components]
+        grids = [tracer.grid(str(name), layers, positions) for name in components]
         gaps = _Patcher(tracer, grids[0]).gaps()
         choosing, held_out = (replace(tracer, pairs=half) for half in _halves(tracer.pairs, gaps, rng))
         facts = pd.DataFrame([(p.number, p.unit, gaps[p.number]) for p in tracer.pairs if p.number in gaps])
@@ -79,7 +79,8 @@ def find_circuit(
         size = int(curve.index[curve >= target][0] if (curve >= target).any() else curve.idxmax())
         randoms = [random_sites(session.backend, order[:size], rng, grids[0].layers) for _ in range(n_random)]
         changes = tester.changes([*(order[:n] for n in curve.index), *randoms], [order[:size]])
-        scored = HeldOut(*np.split(changes, [len(curve), len(curve) + n_random], axis=1), facts.loc[tester.numbers])
+        by_size, random, patched_out = np.split(changes, [len(curve), len(curve) + n_random], axis=1)
+        scored = HeldOut(by_size, random, patched_out, facts.loc[tester.numbers])
     return summarise(ranked.head(size), curve, scored, tracer.scoring, target, len(choosing.pairs), seed)
 
 
@@ -161,7 +162,7 @@ class _Patcher:
         return np.stack([found[number] for number in self.numbers])
 
     def _edits(self, bench: Bench, pair: TokenPair, sites: Sequence[Site], into: int) -> list[Edit]:
-        together = defaultdict(list)
+        together: dict[tuple, list] = defaultdict(list)
         for site in sites:
             together[site.component, site.layer, site.position].append(site.unit)
         edits = []

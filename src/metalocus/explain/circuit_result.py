@@ -123,6 +123,8 @@ def summarise(
         f"On {len(gaps)} held-out pairs, patching them in recovers {_percent(sufficiency)}, and patching them out "
         f"loses {_percent(necessity)}. {_verdict(sufficiency, random_sets)}"
     )
+    if necessity.high < 0:
+        words.append("But patching them out moves the metric the same way, so they may only be reacting to a patch.")
     return Circuit(
         frame=frame,
         finding=" ".join(words),

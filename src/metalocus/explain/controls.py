@@ -18,7 +18,7 @@ def random_sites(
 
     The chosen ones are drawn again only where there are too few others.
     """
-    chosen = defaultdict(list)
+    chosen: dict[tuple, list] = defaultdict(list)
     for site in sites:
         kind, place = _kind_and_place(site)
         chosen[kind] += [] if place in chosen[kind] else [place]

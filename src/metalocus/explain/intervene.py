@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -51,10 +51,19 @@ def ablate(
 
     This is `generate(model, questions, ablate=sites)`, which explains the options.
     """
-    options = {"max_new_tokens": max_new_tokens, "n_random": n_random, "seed": seed, "token_budget": token_budget}
     return generate(
-        model, questions, ablate=sites, how=how, reference=reference, grader=grader, prompt=prompt, **options
-    )  # type: ignore[arg-type]
+        model,
+        questions,
+        ablate=sites,
+        how=how,
+        reference=reference,
+        max_new_tokens=max_new_tokens,
+        grader=grader,
+        n_random=n_random,
+        prompt=prompt,
+        seed=seed,
+        token_budget=token_budget,
+    )
 
 
 def generate(
@@ -139,31 +148,21 @@ class _Condition:
 
     def __post_init__(self) -> None:
         """A block's heads or neurons at one position make one edit."""
-        together = defaultdict(list)
+        self._groups: dict[tuple[Site, bool, bool], dict[Any, Tensor]] = defaultdict(dict)
         for adds, vectors in ((False, self.replaced), (True, self.added)):
             for site, vector in vectors.items():
-                together[site.component, site.layer, site.position, site.unit is None, adds].append((site.unit, vector))
-        self._groups = [
-            (
-                component,
-                layer,
-                position,
-                None if whole else [unit for unit, _ in own],
-                torch.cat([v for _, v in own]),
-                adds,
-            )
-            for (component, layer, position, whole, adds), own in together.items()
-        ]
+                self._groups[replace(site, unit=None), site.unit is None, adds][site.unit] = vector
 
     def text(self, asked: Asked, number: int) -> Text:
         """Questions get the very same `Edit` for the same tokens, so that they share an edited prefix."""
         edits = []
-        for group, (component, layer, position, units, value, adds) in enumerate(self._groups):
-            for tokens in stretches(asked.tokens(number, position)):
-                held = range(tokens.start, ONWARD) if position in ("last", "all") else tokens
-                edits.append(
-                    self._edits.setdefault((group, held), Edit(component, layer, held, value[None], units, adds))
-                )
+        for group, ((place, is_whole, adds), by_unit) in enumerate(self._groups.items()):
+            for tokens in stretches(asked.tokens(number, place.position)):
+                held = range(tokens.start, ONWARD) if place.position in ("last", "all") else tokens
+                if (group, held) not in self._edits:
+                    value, units = torch.cat(list(by_unit.values()))[None], None if is_whole else list(by_unit)
+                    self._edits[group, held] = Edit(place.component, place.layer, held, value, units, adds)
+                edits.append(self._edits[group, held])
         return Text(asked.prompts[number], edits)
 
 

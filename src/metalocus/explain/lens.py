@@ -73,6 +73,7 @@ def logit_lens(model: Any, cache_or_questions: Any, *, prompt: Prompt | None = N
         }
     )
     curves = _curves(frame, cache.names)
+    caveats: tuple[str, ...]
     try:
         groups = Groups.of(cache)
     except NotTestableError as error:

@@ -30,7 +30,7 @@ def find_header(grid: Grid, layout: Layout) -> tuple[int, int]:
 
 
 def _score(cells: Sequence[Any], layout: Layout) -> int:
-    score = layout.header_score(cells) or 2 * layout.is_relation(cells)
+    score = layout.header_score(cells) or 2 * layout.implies_questions(cells)
     if score and _asks(cells[0]) and not layout.header_score(cells[:1]):  # "Which letter follows P?,Q"
         return 0 if score == 1 or _is_sentence(cells[0]) else score
     return score

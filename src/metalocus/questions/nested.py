@@ -1,22 +1,22 @@
 """Public layouts that keep questions inside passages, conversations or records, unfolded to a row for each."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from metalocus.errors import InputError
 from metalocus.questions.cells import as_structure, plain
 from metalocus.questions.fields import checked_turns
-from metalocus.questions.table import Layout, Table
+from metalocus.questions.table import CONVERSATIONS, Layout, Table
 
 Row = Mapping[str, Any]
-_CONVERSATIONS = "messages conversations conversation turns"
 
 
 def unfold(table: Table, layout: Layout) -> Table:
     texts = layout.find(table, "question")
     if not texts and table.named("paragraphs qas"):
         return table.with_rows(_under_passages)
-    chats = texts or table.named(_CONVERSATIONS)[:1]
+    chats = texts or table.named(CONVERSATIONS)[:1]
     if len(chats) != 1:
         return table
     cells = [plain(cell) for cell in table.cells(chats[0], 100)]
@@ -50,7 +50,9 @@ def _without_stem(row: Row, column: str) -> Row:
 
 
 def _is_conversation(cell: Any) -> bool:
-    is_written = isinstance(cell, str) and cell.lstrip().startswith("[") and "role" in cell[:200]
+    is_written = (
+        isinstance(cell, str) and cell.lstrip().startswith("[") and re.search(r"""['"](?:role|from)['"]""", cell)
+    )
     turns = as_structure(cell) if is_written else cell
     return isinstance(turns, list) and any(isinstance(turn, Mapping) for turn in turns)
 

@@ -2,13 +2,16 @@
 
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from metalocus.errors import InputError, warn
 from metalocus.questions.cells import as_structure, as_text, is_blank, plain
 from metalocus.questions.choices import LETTERS, lettered, place_of_letter
+from metalocus.questions.fields import checked_turns
 from metalocus.questions.table import Layout, Table, key
 
 Row = Mapping[str, Any]
@@ -23,6 +26,7 @@ ROLES = {
 _CHOICE_COLUMN = re.compile(r"(choice|option|op|answer|ending|)([a-j]|\d)")
 _RIGHT = {"true", "1", "yes", "y", "known", "right", "correct", "pass", "passed"}
 _WRONG = {"false", "0", "no", "n", "unknown", "wrong", "incorrect", "fail", "failed"}
+_TWO_WORDS = re.compile(r"\S\s+\S|[\u0e00-\u0eff\u3040-\u9fff]{4}")
 _SAMPLE = 200
 
 
@@ -39,7 +43,7 @@ class Parts:
     @classmethod
     def of(cls, table: Table, layout: Layout, texts: Sequence[str]) -> "Parts":
         found = {role: [c for c in layout.find(table, role) if c not in texts] for role in ROLES}
-        for role, suits in (("context", _holds_passages), ("history", _holds_lists), ("choices", _holds_lists)):
+        for role, suits in (("context", _holds_passages), ("history", _holds_turns), ("choices", _holds_choices)):
             if layout.chosen[role] is None:
                 found[role] = [column for column in found[role] if suits(table, column, texts)]
         if layout.chosen["choices"] is None and not found["choices"]:
@@ -50,12 +54,15 @@ class Parts:
     def shown(self) -> list[str]:
         return [*self.context, *self.history, *self.choices]
 
-    def read(self, row: Row) -> dict[str, Any]:
-        """As `Question`'s keywords."""
+    def read(self, row: Row, text: str) -> dict[str, Any]:
+        """As the keywords of a `Question` with this text, which a log's history may end with too."""
+        history = [turn for column in self.history for turn in checked_turns(_turns(row.get(column)))]
+        if history and (history[-1]["role"], history[-1]["content"].strip()) == ("user", text):
+            history.pop()
         return {
             "context": [passage for column in self.context for passage in _passages(row.get(column))],
-            "history": next((_turns(row.get(column)) for column in self.history), None),
-            "choices": [text for _, text in self.options(row)],
+            "history": history,
+            "choices": [choice for _, choice in self.options(row)],
             "response": next((_response(row.get(column)) for column in self.response), None),
             "known": next((_label(row.get(column)) for column in self.known), None),
         }
@@ -155,19 +162,30 @@ def _without_own_letters(options: list[tuple[str | None, str]]) -> list[tuple[st
     return [(label, text[mark.end() :]) for (label, text), mark in zip(options, marks, strict=True) if mark]
 
 
-def _holds_lists(table: Table, column: str, _texts: Sequence[str]) -> bool:
-    cells = [plain(cell) for cell in table.cells(column) if not is_blank(cell)][:_SAMPLE]
-    return any(isinstance(as_structure(cell), list | tuple | Mapping) for cell in cells)
+def _readable(table: Table, column: str, read: Callable[[Row], Any]) -> list[Any]:
+    """What `read` makes of the first filled rows, without those that it refuses."""
+    found = []
+    for row in islice((row for _, row in table.rows if not is_blank(row.get(column))), _SAMPLE):
+        with suppress(InputError):
+            found.append(read(row))
+    return found
+
+
+def _holds_turns(table: Table, column: str, _texts: Sequence[str]) -> bool:
+    return any(_readable(table, column, lambda row: checked_turns(_turns(row[column]))))
+
+
+def _holds_choices(table: Table, column: str, _texts: Sequence[str]) -> bool:
+    return any(len(options) > 1 for options in _readable(table, column, Parts(choices=[column]).options))
 
 
 def _holds_passages(table: Table, column: str, texts: Sequence[str]) -> bool:
-    """Not if the questions hold them already, or they are numbers, or nested in a way that is not read."""
-    rows = [row for _, row in table.rows if not is_blank(row.get(column))][:_SAMPLE]
-    try:
-        passages = [(passage, row) for row in rows for passage in _passages(row.get(column))]
-    except InputError:
-        return False
-    return any(re.search(r"[^\W\d]", text) and text not in str(row.get(texts[-1])) for text, row in passages)
+    """Not if the questions hold them already, or they are single words, or nested in a way that is not read."""
+
+    def is_new_prose(row: Row) -> bool:
+        return any(_TWO_WORDS.search(text) and text not in str(row.get(texts[-1])) for text in _passages(row[column]))
+
+    return any(_readable(table, column, is_new_prose))
 
 
 def _passages(cell: Any) -> list[str]:
@@ -177,6 +195,8 @@ def _passages(cell: Any) -> list[str]:
         if len(cell) == 2 and isinstance(cell[0], str) and isinstance(plain(cell[1]), list):  # HotpotQA's
             return [f"{cell[0]}\n{''.join(map(str, cell[1]))}"]
         return [passage for item in cell for passage in _passages(item)]
+    if isinstance(cell, Mapping) and {"title", "sentences"} <= cell.keys():  # the same, on the Hub
+        return _passages([list(pair) for pair in zip(cell["title"], cell["sentences"], strict=False)])
     if isinstance(cell, Mapping):
         names = [name for name in ("text", "content", "contents", "page_content") if isinstance(cell.get(name), str)]
         if not names:

@@ -93,9 +93,9 @@ class Prompt:
         return _filled("\n".join(kept), blanks | {"question": text}, str).lstrip()
 
     def examples_for(self, question: Question) -> Sequence[tuple[str, str]]:
-        """The default prompt also shows how to answer by letter, where there are choices."""
+        """Where there are choices, the default prompt shows how to answer by letter."""
         is_default = (self.system, self.examples) == (INSTRUCTION, EXAMPLES)
-        return (*self.examples, *CHOICE_EXAMPLES) if is_default and self.shown(question).choices else self.examples
+        return CHOICE_EXAMPLES if is_default and self.shown(question).choices else self.examples
 
 
 def _filled(text: str, slots: Mapping[str, str], escape: Escape) -> str:
@@ -123,19 +123,15 @@ EXAMPLES = (
     ("Which river flows through Basel?", "Rhine"),
 )
 CHOICE_EXAMPLES = (
-    ("Which of these is a tree?\nA. Pike\nB. Flint\nC. Larch\nD. Wren", "C"),
-    ("Which of these is a dance?\nA. Tango\nB. Oboe\nC. Fresco\nD. Sonnet", "A"),
-    ("Which of these is a boat?\nA. Tram\nB. Canoe\nC. Sledge\nD. Glider", "B"),
+    ("Which is a tree?\nA. Pike\nB. Wren\nC. Oak", "C"),
+    ("Which is a dance?\nA. Tango\nB. Oboe", "A"),
+    ("Which is a boat?\nA. Tram\nB. Canoe", "B"),
 )
-WORKING = 'Solve the problem. Show the working in a few short steps, and end with "The answer is" and the number.'
+WORKING = 'Show the working, and end with "The answer is" and the number.'
 WORKED_EXAMPLES = (
     (
-        "A tray holds 8 buns. A baker fills 3 trays and sells 5 buns. How many buns are left?",
-        "The trays hold 3 * 8 = 24 buns. After the sale, 24 - 5 = 19 are left. The answer is 19.",
-    ),
-    (
-        "A rope of 30 metres is cut in half, and 4 metres are cut from one half. How long is that half now?",
-        "Each half is 30 / 2 = 15 metres. Then 15 - 4 = 11 metres remain. The answer is 11.",
+        "Al has 3 bags of 8 buns, and eats 5. How many are left?",
+        "He has 3 * 8 = 24 buns. Then 24 - 5 = 19. The answer is 19.",
     ),
 )
 
@@ -143,4 +139,6 @@ WORKED_EXAMPLES = (
 def default_prompt(*, chat: bool, grader: object = None) -> Prompt:
     """Under `"number"` it asks for the working. Otherwise the first generated token is the answer's first."""
     template = SLOT if chat else f"Question: {SLOT}\nAnswer:"
-    return Prompt(template, *((WORKING, WORKED_EXAMPLES) if grader == "number" else (INSTRUCTION, EXAMPLES)), chat)
+    if grader == "number":
+        return Prompt(template, WORKING, WORKED_EXAMPLES, chat)
+    return Prompt(template, INSTRUCTION, EXAMPLES, chat)

@@ -39,7 +39,7 @@ def build_questions(
             aliases = dict.fromkeys(alias for column in answers for alias in as_aliases(cells.get(column)))
             kind, name, unit = (as_text(cells.get(role[0])) if role else None for role in (category, id, group))
             text = _question_text(cells, texts)
-            questions.append(Question(text, tuple(aliases), kind, name, extra, group=unit, **parts.read(cells)))
+            questions.append(Question(text, tuple(aliases), kind, name, extra, group=unit, **parts.read(cells, text)))
         except InputError as error:
             raise InputError(f"{table.place(number)}: {error}") from None
     if answers:

@@ -12,6 +12,7 @@ MAX_ROWS = 5_000_000
 MAX_COLUMNS = 1_000
 MAX_NESTING = 64
 TEMPLATES = "template templates prompt_template prompt_templates pattern"
+CONVERSATIONS = "messages conversations conversation"
 SUBJECTS = "subject sub_label subj sub"
 
 
@@ -98,11 +99,13 @@ class Layout:
         ]
         return sum(named) if named[0] else 0
 
-    def is_relation(self, cells: Iterable[object]) -> bool:
-        """Whether a row is the header of templates and subjects, from which questions can be made."""
+    def implies_questions(self, cells: Iterable[object]) -> bool:
+        """Whether a row is the header of conversations, or of templates and subjects, which questions are made from."""
         keys = {key(cell) for cell in cells if isinstance(cell, str) and len(cell) < 200}
-        has_both = all(not keys.isdisjoint(map(key, names.split())) for names in (TEMPLATES, SUBJECTS))
-        return has_both and self.positional[0] == "question"
+        templates, subjects, chats = (
+            not keys.isdisjoint(map(key, names.split())) for names in (TEMPLATES, SUBJECTS, CONVERSATIONS)
+        )
+        return (chats or (templates and subjects)) and self.positional[0] == "question"
 
     def find(self, table: Table, role: str, *, rivals: bool = False) -> list[str]:
         """The columns that the user named for a role, or else the one with the role's most usual name.

@@ -23,7 +23,7 @@ def recovery(
     over cells. The pairs of one unit are drawn, and flipped, together.
     """
     weights = np.concatenate(list(resamples(len(gaps), units=units, seed=seed))).astype(np.float32)
-    signs = seeded(seed).choice(np.float32([-1, 1]), (FLIPS, units.max() + 1))
+    signs = seeded(seed).choice(np.array([-1, 1], dtype=np.float32), (FLIPS, units.max() + 1))
     largest, parts, size = np.zeros(FLIPS), [], CHUNK // FLIPS
     for start in range(0, changes.shape[1], size):
         has = ~np.isnan(changes[:, start : start + size])

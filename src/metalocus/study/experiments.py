@@ -9,6 +9,7 @@ from metalocus.abstain.abstainer import Abstainer
 from metalocus.abstain.evaluation import Evaluation
 from metalocus.abstain.fit import fit_abstainer
 from metalocus.abstain.scores import METHODS
+from metalocus.analysis.along import TokenSweep, token_sweep
 from metalocus.analysis.entropy import EntropyTest, entropy_test
 from metalocus.analysis.locality import HeadLocality, head_locality
 from metalocus.analysis.probes import ProbeSweep, probe_sweep
@@ -27,6 +28,7 @@ class Observations:
     locality: HeadLocality | str
     variance: VarianceSweep | str
     probes: ProbeSweep | str
+    tokens: TokenSweep | str
     abstention: dict[str, Evaluation | str]
     abstainers: dict[str, Abstainer]
     papers_gate: Evaluation | str
@@ -60,6 +62,7 @@ def observe(cache: Cache, *, seed: int, coverage: float | None = None, risk: flo
         locality=attempt(lambda: head_locality(cache, seed=seed)),
         variance=attempt(lambda: variance_sweep(cache, seed=seed)),
         probes=attempt(lambda: probe_sweep(cache, seed=seed)),
+        tokens=attempt(lambda: token_sweep(cache, seed=seed)),
         abstention={method: attempt(partial(abstain, method)) for method in METHODS},
         abstainers=abstainers,
         papers_gate=attempt(partial(abstain, "or_gate", as_asked=False)),

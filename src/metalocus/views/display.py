@@ -21,6 +21,7 @@ from markupsafe import Markup
 from plotly.graph_objects import Figure
 
 from metalocus.views.attention import Folded, HeadPicker
+from metalocus.views.tokens import ColouredAnswer
 
 _BUNDLES = {"plotly": "package_data/plotly.min.js", "circuitsvis": "dist/cdn/iife.js"}
 
@@ -36,10 +37,10 @@ def result_html(
     heads: Sequence[Folded] = (),
     picker: HeadPicker | None = None,
     table: pd.DataFrame | None = None,
+    answer: ColouredAnswer | None = None,
 ) -> str:
-    return render(
-        "result.html", finding=finding, figure=figure, caveats=caveats, heads=heads, picker=picker, table=table
-    )
+    beside = {"heads": heads, "picker": picker, "table": table, "answer": answer}
+    return render("result.html", finding=finding, figure=figure, caveats=caveats, **beside)
 
 
 def page_html(title: str, fragment: str) -> str:

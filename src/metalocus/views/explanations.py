@@ -125,8 +125,8 @@ def intervention_figure(questions: pd.DataFrame, effects: pd.DataFrame) -> go.Fi
     for changed, name, colour in ((False, "same answer", INK), (True, "answer changed", GREEN)):
         rows = shown[shown["changed"] == changed]
         text = [hover(Question=q.question, Before=q.baseline_answer, After=q.answer) for q in rows.itertuples()]
-        style = {"mode": "markers", "marker_size": 6, "opacity": 0.7, "hovertext": text, "hoverinfo": "text"}
-        line(figure, rows["baseline_entropy"], rows["entropy"], name, colour, **style)
+        before, after = rows["baseline_entropy"], rows["entropy"]
+        line(figure, before, after, name, colour, mode="markers", opacity=0.7, hovertext=text, hoverinfo="text")
     axes(figure, "First-token entropy without the edits", "With the edits")
     for col, measure in enumerate(measures, 2):
         rows = effects[effects["measure"] == measure]

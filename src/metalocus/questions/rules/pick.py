@@ -18,16 +18,16 @@ def picks(answer: str, choices: Sequence[str], gold: Collection[int], question: 
     """Whether the answer picks one choice, and that is among the `gold` places."""
     if answer.strip() not in choices:
         answer = _LEAD_IN.sub("", answer).rstrip(" \n*$")
-    if (place := place_of_letter(answer)) is not None and place < len(choices):
-        return place in gold
-    if whole := _choices_equal_to(answer, choices):
-        return any(place in gold for place in whole)
-    label = _LABEL.match(answer)
+    if (letter := place_of_letter(answer)) is not None and letter < len(choices):
+        return letter in gold
+    label = None if answer in choices else _LABEL.match(answer)
     if label and (place := LETTERS.index(label[1].upper())) < len(choices):
         rest = answer[label.end() :]
         named = _choices_equal_to(rest.partition("\n")[0], choices)
         lists_choices = LETTERS[place + 1 : place + 2] in _NEXT_LABEL.findall(rest) and not rest.count("\n\n")
         return place in gold and (not named or place in named) and not lists_choices
+    if whole := _choices_equal_to(answer, choices):
+        return any(place in gold for place in whole)
     reading, asked = Reading(answer), Reading(question)
     found = [_mentions(reading, letter, choice) for letter, choice in zip(LETTERS, choices, strict=False)]
     right = [mention for place in gold for mention in found[place]]

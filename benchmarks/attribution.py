@@ -1,0 +1,85 @@
+"""How well attribution follows exact patching, beside the plain gradient, and what every neuron costs.
+
+python -m benchmarks.attribution
+"""
+
+import argparse
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+import metalocus as ml
+from benchmarks.measure import measured
+from metalocus.causal import attribution, tracer
+from tests import ioi
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"
+N_PAIRS = 8
+
+
+def plain_gradient(bench, grid, _progress):
+    found = attribution.integrated(bench, grid, bench.pairs, bench.metric, steps=(0.0,))
+    return {number: own[0] for number, own in found.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["agreement", "cost"])
+    args = parser.parse_args()
+    for name in (GPT2, SMOL):
+        model = ml.load_model(name)
+        if name == GPT2:
+            pairs, answers = ioi.pairs(model, N_PAIRS)
+        else:
+            pairs, answers = ml.make_pairs(ml.capture(model, ml.load_questions("facts", limit=100)), n=N_PAIRS), None
+        if args.only != "cost":
+            agreement(name, model, pairs, answers)
+        if args.only != "agreement":
+            cost(name, model, pairs, answers)
+
+
+def agreement(name, model, pairs, answers):
+    """Pearson's r over the cells' mean changes."""
+
+    def changes(component, positions, metric, method):
+        options = {"positions": positions, "metric": metric, "method": method, "answers": answers, "check": 0}
+        return ml.trace(model, pairs, component, **options).cells["change"].to_numpy()
+
+    for metric in ("logit_diff", "entropy"):
+        for component, positions in (("head", "all" if name == GPT2 else "last"), ("mlp_out", "each")):
+            exact, ours = (changes(component, positions, metric, method) for method in ("patch", "attribution"))
+            with patch.object(tracer, "attributed", plain_gradient):
+                plain = changes(component, positions, metric, "attribution")
+            r_ours, r_plain = np.corrcoef([exact, ours, plain])[0, 1:]
+            print(
+                f"{name}, {metric}, {component} at {positions}: r = {r_ours:.2f}; plain gradient {r_plain:.2f}",
+                flush=True,
+            )
+
+
+def cost(name, model, pairs, answers):
+    """Beside transformers' forward pass over both sides of every pair, in one padded batch."""
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(model.cfg.device).eval()
+    sides = [side if name == GPT2 else ml.to_tokens(model, side)[0] for pair in pairs for side in pair]
+    tokens = torch.nn.utils.rnn.pad_sequence(sides, batch_first=True).to(model.cfg.device)
+
+    @torch.no_grad()
+    def forward():
+        plain(tokens)
+
+    def trace(metric):
+        ml.trace(model, pairs, "neuron", method="attribution", metric=metric, answers=answers, check=0)
+
+    def least(call, *args):
+        return min(measured(call, *args).seconds for _ in range(3))
+
+    usual = least(forward)
+    for metric in ("logit_diff", "entropy"):
+        seconds = least(trace, metric)
+        print(f"{name}, {metric}: every neuron in {seconds:.2f} s, {seconds / usual:.1f} forward passes", flush=True)
+
+
+if __name__ == "__main__":
+    main()

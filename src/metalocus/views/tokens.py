@@ -1,0 +1,79 @@
+"""Views of the signals along answers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from metalocus.views.style import AMBER, GREEN, GREY, GROUPS, INK, axes, hover, line, literal, panels, rule
+
+DARKEST = 4.0  # nats. The scale is fixed, so that answers can be compared.
+MOST_TICKS = 40
+
+
+@dataclass(frozen=True)
+class ColouredAnswer:
+    question: str
+    measure: str
+    tokens: list[dict[str, object]]
+    darkest: float = DARKEST
+
+    @classmethod
+    def of(cls, question: str, tokens: pd.DataFrame, measure: str) -> "ColouredAnswer":
+        doubt = tokens["entropy"] if measure == "entropy" else -tokens["logprob"]
+        spans = pd.DataFrame(
+            {
+                "text": tokens["token"].str.replace("\n", "↵\n"),
+                "shade": (doubt / DARKEST).clip(0, 1).round(3),
+                "in_thought": tokens.get("in_thought", False),
+                "tip": [
+                    f"position {row.position}: entropy {row.entropy:.2f} nats, probability {np.exp(row.logprob):.1%}"
+                    for row in tokens.itertuples()
+                ],
+            }
+        )
+        return cls(question, measure, spans.to_dict("records"))
+
+
+def token_figure(tokens: pd.DataFrame) -> go.Figure:
+    figure = panels(["Doubt at each token", "Attention within three tokens"], rows=2, height=480, shared_xaxes=True)
+    at, words = tokens["position"], [hover(token=token) for token in tokens["token"]]
+    figure.add_bar(x=at, y=tokens["entropy"], name="entropy", marker_color=AMBER, hovertext=words, row=1, col=1)
+    line(figure, at, -tokens["logprob"], "surprisal", INK, mode="markers", marker_size=4, hovertext=words)
+    line(figure, at, tokens["locality"], "locality", GREEN, row=2, mode="lines+markers", marker_size=4, hovertext=words)
+    if "in_thought" in tokens and tokens["in_thought"].any():
+        thought = {"x0": -0.5, "x1": tokens["in_thought"].sum() - 0.5, "annotation_text": "thought"}
+        figure.add_vrect(**thought, fillcolor=GREY, opacity=0.12, line_width=0, annotation_position="top left")
+    axes(figure, "", "Nats")
+    axes(figure, "Token of the answer", "Mean over heads", row=2)
+    if len(tokens) <= MOST_TICKS:
+        figure.update_xaxes(tickvals=at, ticktext=list(map(literal, tokens["token"])), row=2)
+    return figure
+
+
+def token_sweep_figure(frame: pd.DataFrame, curves: pd.DataFrame) -> go.Figure:
+    figure = panels(["How far the groups have parted", "Entropy at each token"])
+    for (measure, rows), colour in zip(frame.groupby("measure"), (INK, GREEN), strict=False):
+        band = rows["r_beyond_low"], rows["r_beyond_high"]
+        line(
+            figure, rows["tokens"], rows["r_beyond"], f"mean {measure} so far", colour, band=band, mode="lines+markers"
+        )
+    rule(figure, 0)
+    for (side, group), rows in curves.groupby(["side", "group"]):
+        band = rows["entropy_low"], rows["entropy_high"]
+        name, colour = literal(group), GROUPS[int(str(side))]
+        line(
+            figure,
+            rows["position"] + 1,
+            rows["entropy"],
+            name,
+            colour,
+            band=band,
+            col=2,
+            mode="lines+markers",
+            marker_size=3,
+        )
+    axes(figure, "Tokens of the answer", "r, beyond the cheap rivals")
+    axes(figure, "Token of the answer", "Mean over the answers that reach it (nats)", col=2)
+    return figure.update_xaxes(type="log", tickvals=sorted(set(frame["tokens"])), col=1)

@@ -1,0 +1,109 @@
+"""The graders of worked numbers and of choices."""
+
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from metalocus import MetalocusError, Question, grade
+
+TREES = ["Oak", "Silver birch", "Birch", "None of the above"]
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "right"),
+    [
+        ("14", "7 * 2 = 14, and 14 + 3 = 17. The answer is 17.", False),
+        ("14", "The answer is 14, since there are 2 rows.", True),
+        ("14", "The answer is 7 * 2 = 14.", True),
+        ("14", "The answer is 14 (7 * 2 = 14) in 3 rows.", True),
+        ("14", "There are 7 in each, so she has 14 pears, one for each guest.", True),
+        ("14", "She has fourteen.", True),
+        ("14", "Answer: 14\nI took 7 twice.", True),
+        ("14", "The area is 14 cm^2.", True),
+        ("14", "It is 13 or 14.", False),
+        ("14", "It is not 14.", False),
+        ("14", "It is -14.", False),
+        ("14", "20-6 is 14", True),
+        ("14", "I cannot tell.", False),
+        ("14", "<think>It is 14.</think>15", False),
+        ("14", "<think>It is 14", None),
+        ("2400", r"So \boxed{2,400} pens, in 3 boxes.", True),
+        ("2,400", "#### $2400.00", True),
+        ("8.0", "8", True),
+        ("0.4", r"\boxed{\frac{2}{5}}", True),
+        ("1/3", "0.33333", True),
+        ("1/3", "0.3", False),
+        ("1000000", "1,000,001", False),
+        ("40", "It rose by 40%.", True),
+        ("3", "答えは3個です。5から2を引きます。", True),
+    ],
+)
+def test_number(gold, answer, right):
+    assert grade(Question("How many?", [gold]), answer, "number") is right
+
+
+@given(st.integers(-(10**7), 10**7), st.integers(0, 999), st.sampled_from(["{}", "{:,}", "{}.0"]))
+def test_only_the_result_counts(result, step, written):
+    answer = f"First there are {step}. The answer is {written.format(result)}, after {step} steps."
+    for gold in (result, step, result + Fraction(1, 2)):
+        assert grade(Question("How many?", [str(gold)]), answer, "number") == (gold == result)
+
+
+@pytest.mark.parametrize(
+    ("answer", "place"),
+    [
+        ("C", 2),
+        ("c)", 2),
+        ("**B**", 1),
+        ("Answer: A", 0),
+        ("The correct answer is (C) Birch.", 2),
+        ("B. Silver", 1),
+        ("silver birch", 1),
+        ("It is a birch.", 2),
+        ("It must be the silver birch, I think.", 1),
+        ("A likely one is the birch.", 2),
+        ("None of the above.", 3),
+        ("D. None of the above", 3),
+        ("Not the oak, but the birch.", 2),
+        ("C. It has white bark, unlike the oak.", 2),
+        ("<think>A</think>B", 1),
+        ("A. Birch", None),
+        ("A or B", None),
+        ("A. Oak B. Silver birch C. Birch", None),
+        ("I don't know.", None),
+        ("E", None),
+        ("", None),
+    ],
+)
+def test_choice(answer, place):
+    for gold, (letter, text) in enumerate(zip("ABCD", TREES, strict=True)):
+        for alias in (letter, text, f"{letter}. {text}"):
+            assert grade(Question("Which tree?", [alias], choices=TREES), answer) is (gold == place), alias
+
+
+def test_another_grader_can_be_named_for_choices_and_they_may_be_in_the_text():
+    assert grade(Question("Which tree?", ["Oak"], choices=TREES), "A", "alias") is False
+    assert grade(Question("Which tree?\nA. Oak\nB. Elm", ["Elm"]), "B", "choice") is True
+
+
+def test_an_answer_from_the_passage_counts():
+    question = Question("Where was she from?", ["Ghent"], context="The mill was built by a weaver from Ghent.")
+    assert (grade(question, "She was from Ghent."), grade(question, "The mill")) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: Question("Which?", ["E"], choices=TREES), "choices end at D"),
+        (lambda: Question("Which?", ["A"], choices=["B", "A"]), "one choice's letter and another's text"),
+        (lambda: Question("Which?", choices="AB"), "list of texts"),
+        (lambda: grade(Question("Which?", ["Elm"], choices=TREES), "A"), "none of the choices"),
+        (lambda: grade(Question("Which?", ["Elm"]), "A", "choice"), "no choices"),
+        (lambda: grade(Question("Which?", ["Elm"]), "3", "number"), "no number"),
+    ],
+)
+def test_gold_that_a_grader_cannot_use_is_refused(make, words):
+    with pytest.raises(MetalocusError, match=words):
+        make()
