@@ -40,13 +40,13 @@ LONG = {"token_budget": 16384}
 TASKS = {
     "triviaqa": Task("Trivia", "triviaqa-dev.tsv", 2500, {"hooks": ["hook_attn_out", "hook_mlp_out"]}),
     "nq": Task("Search queries", "nq-open-dev.jsonl", 800),
-    "xquad": Task("Passages", "xquad-en.json", 300, LONG),
-    "arc": Task("Multiple choice", "arc-easy.jsonl", 300, LONG),
-    "svamp": Task("Maths", "svamp.json", 250, LONG | {"grader": "number", "max_new_tokens": 128}),
+    "xquad": Task("Passages", "xquad-en.json", 200, LONG),
+    "arc": Task("Multiple choice", "arc-easy.jsonl", 200, LONG),
+    "svamp": Task("Maths", "svamp.json", 200, LONG | {"grader": "number", "max_new_tokens": 128}),
     "mbpp": Task(
         "Code",
         "mbpp-sanitized.jsonl",
-        200,
+        150,
         LONG | {"grader": passes_tests, "prompt": CODE_PROMPT, "max_new_tokens": 128},
     ),
 }

@@ -15,7 +15,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 from scipy.special import expit
 
+from metalocus.abstain.drift import REFERENCE, Drift, drift_reference
 from metalocus.abstain.evaluation import Evaluation, evaluate
+from metalocus.abstain.forms import BARE, FORMS, form_of
+from metalocus.abstain.live import Inquiry, Live
 from metalocus.abstain.scores import Scorer, Scores
 from metalocus.abstain.seen import unseen
 from metalocus.analysis.groups import checked_cache
@@ -23,21 +26,16 @@ from metalocus.cache.cache import Cache
 from metalocus.cache.frame import text_column
 from metalocus.cache.labels import count_changed
 from metalocus.cache.manifest import DECODING, PROMPT, Manifest, in_words
-from metalocus.cache.rows import Rows
-from metalocus.cache.shard import Shard
 from metalocus.cache.upgrade import upgrade_abstainer
-from metalocus.capturing.jobs import jobs_for
-from metalocus.capturing.manifest import changes_since, manifest_of
-from metalocus.capturing.observe import Observer
+from metalocus.capturing.manifest import changes_since
 from metalocus.console import printable
 from metalocus.engine.session import Session
-from metalocus.errors import InputError, warn
+from metalocus.errors import InputError, NotTestableError, warn
 from metalocus.files import check_format, checked_path, reading, write_atomically
 from metalocus.questions.keys import row_key
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
-from metalocus.questions.slots import checked_slots
 
 FORMAT = 2
 
@@ -105,7 +103,13 @@ class Abstainer:
         return evaluate(view, self.method, scores, scores > self.threshold, signals, probability, str(self), seed)
 
     def answer(
-        self, model: Any, questions: Any, *, prompt: Prompt | None = None, token_budget: int | None = None
+        self,
+        model: Any,
+        questions: Any,
+        *,
+        prompt: Prompt | None = None,
+        token_budget: int | None = None,
+        drift: Drift | None = None,
     ) -> pd.DataFrame:
         """A row for each question: `question`, `answer` (missing if it abstains), `abstained` and `score`.
 
@@ -114,52 +118,43 @@ class Abstainer:
 
         Args:
             prompt: One of `prompts`; by default the first.
+            drift: One from `drift()`, which is then shown these questions.
         """
-        made = next(
-            (own for own in (self.manifest, *self._others) if prompt in (None, own.prompt, own.resolved_prompt)), None
-        )
-        if made is None:
-            raise InputError("This abstainer was fitted with other settings: prompt. Pass one of its .prompts.")
+        if not isinstance(drift, Drift | None):
+            raise InputError(f"drift must be what abstainer.drift() returns, not {drift!r}.")
+        made, asked = self._made_with(prompt), as_questions(questions)
         with Session(model, made.prompt, token_budget) as session:
-            return self._answer(session, made, as_questions(questions))
-
-    def _answer(self, session: Session, made: Manifest, questions: list[Question]) -> pd.DataFrame:
-        limit = made.max_new_tokens
-        live = manifest_of(session, self._scorer.sites, limit)
-        self._refuse(changes_since(made, live, session))
-        checked_slots(made.prompt, questions, required=made.slots)
-        jobs = jobs_for(session, questions, limit)
-        scores: dict[str, float] = {}
-
-        def worth_answering(shard: Shard) -> np.ndarray:
-            keys = shard.table["key"].to_pylist()
-            unlabelled = dict.fromkeys(("known", "exact_match"), [None] * len(keys))
-            found = self._scorer(Cache(Rows(live, [shard]), [jobs[key].question for key in keys], unlabelled))  # type: ignore[arg-type]
-            scores.update(zip(keys, found, strict=True))
-            return found <= self.threshold
-
-        reads_answer = self._scorer.reads_answer
-        observer = Observer(
-            session,
-            live.sites,
-            limit,
-            attention=False,
-            answer_states=reads_answer,
-            gate=None if reads_answer else worth_answering,
-        )
-        answers: dict[str, str] = {}
-        for batch in observer.plan(list(jobs.values())):
-            for shard in session.attempt(batch, observer):
-                answers.update(zip(shard.table["key"].to_pylist(), shard.table["answer"].to_pylist(), strict=True))
-                if reads_answer:
-                    worth_answering(shard)
-
-        keys, texts = [row_key(q, made.prompt) for q in questions], [q.text for q in questions]
-        score = np.array([scores[key] for key in keys])
-        abstained = score > self.threshold
-        given = [None if withheld else answers[key] for key, withheld in zip(keys, abstained, strict=True)]
-        columns = {"question": texts, "answer": text_column(given), "abstained": abstained, "score": score}
+            live = self.live(session, made, drift)
+            jobs = live.jobs(asked)
+            by_key = {key: Inquiry(job, made.max_new_tokens) for key, job in jobs.items()}
+            for batch in live.observer.plan(list(jobs.values())):
+                list(session.attempt([by_key[job.key] for job in batch], live.settle))
+        inquiries = [by_key[row_key(question, made.prompt)] for question in asked]
+        if drift is not None:
+            drift.record(np.array([inquiry.readings for inquiry in inquiries]))
+        score = np.array([inquiry.score for inquiry in inquiries])
+        columns = {
+            "question": [question.text for question in asked],
+            "answer": text_column([None if inquiry.is_withheld else inquiry.text for inquiry in inquiries]),
+            "abstained": score > self.threshold,
+            "score": score,
+        }
         return pd.DataFrame(columns | ({"probability": expit(-score)} if self._scorer.positions else {}))
+
+    def drift(self, calibration: Cache | None = None) -> Drift:
+        """An alarm that rings when recent questions stop looking like those that the threshold was set on.
+
+        Args:
+            calibration: Needed only by an abstainer of format 1, which kept no record of them.
+        """
+        if calibration is not None:
+            self._check(checked_cache(calibration).manifest)
+            return Drift(drift_reference(calibration.labelled(least=3)[0]), calibration.manifest)
+        if REFERENCE not in self._scorer.arrays:
+            raise NotTestableError(
+                "This abstainer is of format 1. Pass the cache that it was fitted on, or fit it again."
+            )
+        return Drift(self._scorer.arrays, self.manifest)
 
     def save(self, path: str | Path) -> None:
         """Write one safetensors file. It holds hashes of the calibration questions, and not their text."""
@@ -205,6 +200,23 @@ class Abstainer:
 
     def __repr__(self) -> str:
         return f"<Abstainer: {self}>"
+
+    # What follows is for the package's own use.
+
+    def live(self, session: Session, made: Manifest, drift: Drift | None) -> Live:
+        """Refuses a model that is not the one it was fitted for."""
+        live = Live(self._scorer, self.threshold, made, session, drift)
+        self._refuse(changes_since(made, live.manifest, session))
+        return live
+
+    def was_calibrated_for(self, question: Question) -> bool:
+        return form_of(question) in self._scorer.arrays.get(FORMS, BARE).tolist()
+
+    def _made_with(self, prompt: Prompt | None) -> Manifest:
+        for made in (self.manifest, *self._others):
+            if prompt in (None, made.prompt, made.resolved_prompt):
+                return made
+        raise InputError("This abstainer was fitted with other settings: prompt. Pass one of its .prompts.")
 
     def _check(self, made: Manifest, ignore: Sequence[str] = ()) -> None:
         """Refuse settings that are those of none of the fit's caches."""

@@ -7,6 +7,8 @@ import numpy as np
 from metalocus.abstain import thresholds
 from metalocus.abstain.abstainer import Abstainer
 from metalocus.abstain.certificate import certify
+from metalocus.abstain.drift import drift_reference
+from metalocus.abstain.forms import FORMS, forms_in
 from metalocus.abstain.scores import METHODS, fit_scorer
 from metalocus.abstain.seen import marks_in, remember, shares_a_mark
 from metalocus.analysis.groups import checked_cache
@@ -78,6 +80,7 @@ def fit_abstainer(
     seen = [view, *others]
     identities = frozenset(identity for own in seen for identity in own.identities)
     manifests = tuple(other.manifest for other in others)
+    scorer.arrays.update({FORMS: forms_in(view)} | drift_reference(view))
     return Abstainer(remember(scorer, seen), float(threshold), certified, rule, first.manifest, identities, manifests)
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+from metalocus.abstain.signals import Signals
 from metalocus.abstain.thresholds import Scores, best_gate
 from metalocus.analysis.groups import Groups, checked_r
 from metalocus.analysis.result import blocks_in_words
@@ -48,13 +49,17 @@ class Scorer:
         return self.method == "answer_probe"
 
     @property
+    def reads_attention(self) -> bool:
+        return False
+
+    @property
     def sites(self) -> list[str]:
         """What a live score has to read."""
         return (
             [resid_post(block) for block in self.blocks] if self.method in ("kl_score", "or_gate") else self.probe_sites
         )
 
-    def __call__(self, cache: Cache) -> Scores:
+    def __call__(self, cache: Signals) -> Scores:
         arrays = self.arrays
         if self.method == "entropy":
             return cache.column("entropy")
@@ -66,9 +71,9 @@ class Scorer:
             return (signals - arrays["mean"]) / arrays["scale"] @ arrays["mix"]
         return (_percentiles(signals, arrays["quantiles"]) - arrays["offsets"]).max(axis=1)
 
-    def signals(self, cache: Cache) -> Float[np.ndarray, "question 2"]:
+    def signals(self, cache: Signals) -> Float[np.ndarray, "question 2"]:
         """Entropy, and the mean variance over `blocks` signed so that higher points to Unknown."""
-        columns = [cache.hooks.index(resid_post(block)) for block in self.blocks]
+        columns = [cache.manifest.sites.index(resid_post(block)) for block in self.blocks]
         variance = cache.tensor("summary/variance").numpy()[:, columns].astype(np.float64)
         return np.stack([cache.column("entropy"), -(variance * self.signs).mean(axis=1)], axis=1)
 
@@ -96,9 +101,9 @@ class Scorer:
             )
         return words
 
-    def _reading(self, cache: Cache, position: str) -> Readings:
+    def _reading(self, cache: Signals, position: str) -> Readings:
         weights = zip(self.probe_sites, self.arrays[f"{position}_weight"], strict=True)
-        total = sum(cache.resid(site, position=position).numpy() @ weight for site, weight in weights)
+        total = sum(cache.tensor(f"{position}/{site}").numpy() @ weight for site, weight in weights)
         return total + self.arrays[f"{position}_bias"]
 
 
@@ -171,7 +176,7 @@ def _fit_probes(scorer: Scorer, cache: Cache, known: Known, seed: int) -> Scores
     return inputs @ scorer.arrays["stack_weight"] + scorer.arrays["stack_bias"]
 
 
-def _stack_inputs(cache: Cache, readings: list[Readings]) -> Float[np.ndarray, "question input"]:
+def _stack_inputs(cache: Signals, readings: list[Readings]) -> Float[np.ndarray, "question input"]:
     """The probes' readings and the output signals. Saved abstainers depend on these columns and their order."""
     top = np.stack(list(cache.column("top_logprob"))).astype(np.float64)
     entropy = cache.column("entropy")

@@ -14,10 +14,9 @@ from metalocus.engine.session import Session
 class Course:
     """A `Watch`. Its activations hold every site, end to end, and start as the `prompt`'s last token's."""
 
-    def __init__(self, session: Session, keep: Keep, prompt: Float[Tensor, "row width"]) -> None:
+    def __init__(self, session: Session, keep: Keep, prompt: Float[Tensor, "row width"], *, sees_end: bool) -> None:
         backend, n_rows = session.backend, len(prompt)
-        self.keep = keep
-        self.rows: dict[Answer, int] = {}
+        self.keep, self.sees_end = keep, sees_end
         self.thoughts = [session.text.thought_in(()) for _ in range(n_rows)]
         self.locality: list[list[float]] = [[] for _ in range(n_rows)]
         """At each token, the mean over all heads."""
@@ -27,14 +26,11 @@ class Course:
         self._mass = torch.zeros(n_rows, 2, backend.n_layers, backend.n_heads, device=prompt.device)
         self._count = [0] * n_rows
 
-    def follow(self, answers: Sequence[Answer], rows: Sequence[int]) -> None:
-        self.rows = dict(zip(answers, rows, strict=True))
-
     def see(self, answers: Sequence[Answer], kept: dict[str, Tensor], mass: Tensor | None) -> None:
         states = torch.cat([kept[hook] for hook in self.keep.hooks], dim=1)
         within = []
         for place, answer in enumerate(answers):
-            row = self.rows[answer]
+            row = answer.text
             if answer.n_run < answer.n_tokens:
                 self._follow_thought(row, answer)
                 self._count[row] += 1
@@ -43,7 +39,7 @@ class Course:
             self._at["after_answer"][row] = states[place].clone()
             if mass is not None and not self._count[row]:  # an empty answer has only its end token
                 self._mass[row] = mass[:, place]
-        rows = torch.as_tensor([self.rows[answers[place]] for place in within], dtype=torch.long, device=states.device)
+        rows = torch.as_tensor([answers[place].text for place in within], dtype=torch.long, device=states.device)
         states = states if len(within) == len(answers) else states[within]
         self._last.index_copy_(0, rows, states)
         self._total.index_add_(0, rows, states.float())
@@ -52,16 +48,16 @@ class Course:
             for row, value in zip(rows.tolist(), mass[0, within].mean((1, 2)).tolist(), strict=True):
                 self.locality[row].append(value)
 
-    def states(self) -> dict[str, Float[Tensor, "row width"]]:
+    def states(self, rows: list[int]) -> dict[str, Float[Tensor, "row width"]]:
         """By position. Where a reply lacks one, as when it is empty or cut off, its last token stands in."""
-        counts = self._total.new_tensor(self._count)[:, None]
-        found = {"answer": self._last, "answer_mean": torch.where(counts > 0, self._total / counts, self._last)}
-        for position in ("after_answer", "thought") if self.thoughts[0] else ("after_answer",):
-            found[position] = torch.stack([self._at[position].get(row, last) for row, last in enumerate(self._last)])
-        return {position: state.to(self._last.dtype) for position, state in found.items()}
+        counts, last = self._total.new_tensor(self._count)[rows, None], self._last[rows]
+        found = {"answer": last, "answer_mean": torch.where(counts > 0, self._total[rows] / counts, last)}
+        for position in ["after_answer"] * self.sees_end + ["thought"] * bool(self.thoughts[0]):
+            found[position] = torch.stack([self._at[position].get(row, self._last[row]) for row in rows])
+        return {position: state.to(last.dtype) for position, state in found.items()}
 
-    def attention(self) -> dict[str, Float[Tensor, "row layer head"]]:
-        means = self._mass / self._mass.new_tensor(self._count).clamp(min=1)[:, None, None, None]
+    def attention(self, rows: list[int]) -> dict[str, Float[Tensor, "row layer head"]]:
+        means = self._mass[rows] / self._mass.new_tensor(self._count)[rows, None, None, None].clamp(min=1)
         return {"attention/answer_locality": means[:, 0], "attention/answer_sink": means[:, 1]}
 
     def _follow_thought(self, row: int, answer: Answer) -> None:

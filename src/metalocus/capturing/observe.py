@@ -1,13 +1,12 @@
 """One batch of questions in, one shard out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from metalocus.cache.shard import OPTIONAL, SCHEMA, Shard
@@ -16,7 +15,7 @@ from metalocus.capturing.jobs import Job, plan
 from metalocus.capturing.supplied import read_supplied, replay
 from metalocus.engine.batch import Batch
 from metalocus.engine.edits import Keep
-from metalocus.engine.generation import Answer
+from metalocus.engine.generation import Answer, Generation
 from metalocus.engine.metrics import Distribution, Logits, log_probabilities
 from metalocus.engine.session import Session
 from metalocus.text.thoughts import Thought
@@ -33,7 +32,7 @@ class Observer:
     Attributes:
         attention: Keep the locality scores.
         answer_states: Keep the sites along the answer too.
-        gate: Sees the prompts' half of a shard, and says which rows to answer.
+        after_answer: And at the end token that follows it.
     """
 
     session: Session
@@ -41,7 +40,7 @@ class Observer:
     max_new_tokens: int
     attention: bool = True
     answer_states: bool = True
-    gate: Callable[[Shard], Bool[np.ndarray, " question"]] | None = None
+    after_answer: bool = True
 
     @property
     def keep(self) -> Keep:
@@ -50,42 +49,69 @@ class Observer:
     def plan(self, jobs: Sequence[Job]) -> list[list[Job]]:
         return plan(self.session, jobs, self.keep)
 
+    def generation(self) -> Generation:
+        return self.session.generate(self.keep if self.answer_states else None)
+
     def __call__(self, jobs: list[Job]) -> Shard:
-        """The jobs all have a supplied reply, or none has."""
-        session, is_supplied = self.session, jobs[0].reply is not None
-        batch = session.run([job.text for job in jobs], replace(self.keep, room=0) if is_supplied else self.keep)
-        answers, logits = read_supplied(session, batch, self.max_new_tokens) if is_supplied else ([], batch.logits())
-        states, mass = self._prompt_states(batch, jobs), batch.mass() if self.attention else None
+        seen, generation, rows = Observation(self, jobs), self.generation(), list(range(len(jobs)))
+        seen.answer_in(generation, rows)
+        generation.finish()
+        return seen.shard(rows)
+
+
+class Observation:
+    """A batch whose prompts have been run. Its jobs all have a supplied reply, or none has."""
+
+    def __init__(self, observer: Observer, jobs: list[Job]) -> None:
+        self.observer, self.session, self.jobs = observer, observer.session, jobs
+        is_supplied, limit = jobs[0].reply is not None, observer.max_new_tokens
+        batch = self.session.run([job.text for job in jobs], replace(observer.keep, room=0 if is_supplied else limit))
+        supplied, logits = read_supplied(self.session, batch, limit) if is_supplied else ([], batch.logits())
+        states, mass = self._prompt_states(batch, jobs), batch.mass() if observer.attention else None
         columns = self._prompt_columns(jobs, logits)
         tensors = {f"{at}/{site}": state for at, own in states.items() for site, state in own.items()}
         tensors |= _summaries(list(states["prompt"].values()))
         tensors |= {} if mass is None else _locality(mass, columns["prompt_tokens"], columns["shared_tokens"])
-        tensors = self._checked(tensors)
-        wanted = np.flatnonzero(self.gate(Shard(_table(columns), tensors))).tolist() if self.gate else range(len(jobs))
+        self.prompts = Shard(_table(columns), self._checked(tensors))
+        """All that is known before the answers."""
 
-        course = None
-        if self.answer_states:
-            course = Course(session, self.keep, torch.cat(list(states["prompt"].values()), dim=1))
-        if is_supplied and course:
-            replay(batch, answers, course, mass)
-        elif not is_supplied:
-            generation = session.generate(course)
-            given = dict(zip(wanted, generation.add(batch, self.max_new_tokens, wanted, logits), strict=True))
-            if course:
-                course.follow(list(given.values()), wanted)
-            del batch, logits
-            generation.finish()
-            answers = [given.get(row) or Answer(0, stop="length") for row in range(len(jobs))]
-        columns |= self._answer_columns(jobs, answers)
+        self._course = None
+        if observer.answer_states:
+            start = torch.cat(list(states["prompt"].values()), dim=1)
+            self._course = Course(self.session, observer.keep, start, sees_end=observer.after_answer)
+        if supplied and self._course:
+            replay(batch, supplied, self._course, mass)
+        self.answers = supplied or [Answer(limit, text=row, watch=self._course) for row in range(len(jobs))]
+        self._unanswered = None if supplied else (batch, logits)
+
+    def answer_in(self, generation: Generation, rows: Sequence[int]) -> None:
+        """Begin these rows' answers, unless they were supplied. The other rows can then no longer be answered."""
+        if self._unanswered:
+            (batch, logits), self._unanswered = self._unanswered, None
+            generation.begin(batch, [self.answers[row] for row in rows], logits)
+
+    def shard(self, rows: list[int]) -> Shard:
+        """Of some rows, in ascending order, whose answers are finished."""
+        table, tensors, course = self.prompts.table, dict(self.prompts.tensors), self._course
+        if len(rows) < len(table):
+            table, tensors = table.take(rows), {name: tensor[rows] for name, tensor in tensors.items()}
+        columns = self._answer_columns([self.jobs[row] for row in rows], [self.answers[row] for row in rows])
         if course:
-            widths = [state.shape[1] for state in states["prompt"].values()]
-            for at, joined in self._checked(course.states()).items():
-                by_site = zip(self.sites, joined.split(widths, dim=1), strict=True)
+            sites = self.observer.sites
+            widths = [tensors[f"prompt/{site}"].shape[1] for site in sites]
+            for at, joined in self._checked(course.states(rows)).items():
+                by_site = zip(sites, joined.split(widths, dim=1), strict=True)
                 tensors |= {f"{at}/{site}": state.contiguous() for site, state in by_site}
-        if course and self.attention:
-            tensors |= self._checked(course.attention())
-            columns["token_locality"] = course.locality
-        return Shard(_table(columns), tensors)
+        if course and self.observer.attention:
+            tensors |= self._checked(course.attention(rows))
+            columns["token_locality"] = [course.locality[row] for row in rows]
+        return Shard(_table(dict(zip(table.column_names, table.columns, strict=True)) | columns), tensors)
+
+    def answer_text(self, row: int) -> str:
+        answer = self.answers[row]
+        return self._answer_text(
+            self.jobs[row], answer, self.session.text.thought_in(answer.token_ids[: answer.n_tokens])
+        )
 
     def _prompt_states(self, batch: Batch, jobs: list[Job]) -> dict[str, dict[str, Float[Tensor, "question width"]]]:
         """By position and site. A job keeps its subject's last token first, if it has one."""
@@ -94,7 +120,7 @@ class Observer:
             "prompt": [range(first + job.n_pooled - 1, first + job.n_pooled) for job in jobs],
             "question_mean": [range(first, first + job.n_pooled) for job in jobs],
         } | ({"subject": [range(1)] * len(jobs)} if first else {})
-        return {at: batch.kept_means(self.sites, dict(enumerate(own))) for at, own in spans.items()}
+        return {at: batch.kept_means(self.observer.sites, dict(enumerate(own))) for at, own in spans.items()}
 
     def _prompt_columns(self, jobs: list[Job], logits: Logits) -> Columns:
         session, first = self.session, Distribution.of(logits, TOP_TOKENS)
@@ -149,7 +175,7 @@ class Observer:
         return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
 
 
-def _table(columns: dict[str, list]) -> pa.Table:
+def _table(columns: Columns) -> pa.Table:
     fields = [SCHEMA.field(name) if name in SCHEMA.names else OPTIONAL.field(name) for name in columns]
     return pa.table(columns, schema=pa.schema(fields))
 

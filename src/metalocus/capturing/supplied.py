@@ -1,6 +1,7 @@
 """Answers that were written elsewhere, read from one pass as if the model had generated them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from jaxtyping import Bool, Float
@@ -20,7 +21,7 @@ def read_supplied(session: Session, batch: Batch, limit: int) -> tuple[list[Answ
         stops = session.text.stop_tables(logits.shape[-1]).to(logits.device) if stops is None else stops
         text = batch.texts[number]
         tokens = text.tokens[len(text) - text.n_read + 1 : -1].tolist()
-        answers[number] = _answer(session, tokens, logits[:-1], stops, limit)
+        answers[number] = replace(_answer(session, tokens, logits[:-1], stops, limit), text=number)
         firsts[number] = logits[0].clone()
     order = range(len(batch.texts))
     return [answers[number] for number in order], torch.stack([firsts[number] for number in order])
@@ -28,7 +29,6 @@ def read_supplied(session: Session, batch: Batch, limit: int) -> tuple[list[Answ
 
 def replay(batch: Batch, answers: Sequence[Answer], course: Course, mass: Tensor | None) -> None:
     """Show `course` the kept tokens one step at a time, as decoding would have."""
-    course.follow(answers, range(len(answers)))
     for step in range(max(len(answer.token_ids) for answer in answers)):
         going = [row for row, answer in enumerate(answers) if step < len(answer.token_ids)]
         places = {row: len(batch.texts[row].kept) - batch.texts[row].n_read + 1 + step for row in going}

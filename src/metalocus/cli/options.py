@@ -1,8 +1,24 @@
 """The flags that several commands share."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from metalocus.abstain.abstainer import Abstainer
 
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. [default: cuda if present, else cpu]")]
 DeviceMap = Annotated[str | None, Option(help="'auto' spreads a large model over several GPUs.")]
+TokenBudget = Annotated[int | None, Option(help="Tokens in a batch. [default: by device]")]
+RunFolder = Annotated[Path, Argument(help="What `metalocus run` wrote, or a saved abstainer.")]
+Method = Annotated[str | None, Option(help="entropy, kl_score, or_gate, probe or answer_probe. [default: the last]")]
+MovedModel = Annotated[str | None, Option(help="Where the model is now, if it has moved.")]
+
+
+def model_for(abstainer: "Abstainer", moved_to: str | None, device: str | None, device_map: str | None) -> Any:
+    from metalocus.backends.load import load_model
+
+    made = abstainer.manifest
+    revision = None if moved_to else made.revision
+    return load_model(moved_to or made.model, device=device, dtype=made.dtype, revision=revision, device_map=device_map)

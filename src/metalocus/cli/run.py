@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from metalocus.cli.options import Device, DeviceMap
+from metalocus.cli.options import Device, DeviceMap, TokenBudget
 
 
 def run(
@@ -49,7 +49,7 @@ def run(
         str | None, Option(help="float32, bfloat16 or float16. [default: bfloat16 on CUDA, else float32]")
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of the model.")] = None,
-    token_budget: Annotated[int | None, Option(help="Tokens in a batch. [default: by device]")] = None,
+    token_budget: TokenBudget = None,
 ) -> None:
     """Run the five experiments and judge the paper's claims. The same command resumes an interrupted run."""
     flags = {name: value for name, value in locals().items() if name != "out"}

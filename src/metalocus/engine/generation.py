@@ -1,7 +1,7 @@
-"""Greedy decoding: pure argmax, whatever the model's generation config says. Rows may join and leave at any token."""
+"""Decoding: pure argmax, whatever the model's generation config says. Rows may join and leave at any token."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,8 +13,9 @@ from metalocus.backends.backend import Backend
 from metalocus.engine.batch import Batch, Pass
 from metalocus.engine.edits import Keep
 from metalocus.engine.lanes import Lanes
-from metalocus.engine.metrics import likeliest
+from metalocus.engine.metrics import likeliest, log_probabilities
 from metalocus.engine.plain import Cohort
+from metalocus.engine.sampling import Sampler
 from metalocus.engine.step import Step
 from metalocus.engine.tree import TreePass
 from metalocus.text.render import Renderer
@@ -41,59 +42,76 @@ class Answer:
     n_run: int = 0
     """How many of its tokens the model has been given back."""
     has_text: bool = False
+    text: int = 0
+    """Which of its batch's texts it follows."""
+    sampler: Sampler | None = None
+    watch: "Watch | None" = None
 
     @property
     def n_tokens(self) -> int:
         return len(self.token_ids) - (self.stop in ("end_of_turn", "line_end"))
 
+    @property
+    def is_running(self) -> bool:
+        """Whether the model has more to do for it: to write, or to show its watch what was written."""
+        if self.stop is None:
+            return True
+        if self.watch is None or self.stop == "cancelled":
+            return False
+        return self.n_run < (len(self.token_ids) if self.watch.sees_end else max(self.n_tokens, 1))
+
     def cancel(self) -> None:
-        self.stop = self.stop or "cancelled"
+        if self.is_running:
+            self.stop = "cancelled"
 
 
 class Watch(Protocol):
-    """Sees the model at every token of each answer, and then at the usual end token, unless it was cut off."""
+    """Sees the model at every token of each answer."""
 
-    @property
-    def keep(self) -> Keep: ...
+    sees_end: bool
+    """And then at the usual end token, unless the answer was cut off. That costs one more step."""
 
     def see(self, answers: Sequence[Answer], kept: dict[str, Tensor], mass: Tensor | None) -> None:
         """Each answer's token number `n_run`, as in a `Step`."""
 
 
 class Generation(Iterator[tuple[Answer, int]]):
-    """Yields each new token with its answer. It stops when no row is left, and goes on if more are then added."""
+    """Yields each new token with its answer. It stops when no row is left, and goes on if more are then added.
 
-    def __init__(self, backend: Backend, text: Renderer, watch: Watch | None = None) -> None:
-        self.backend, self.text, self.watch = backend, text, watch
-        self._keep = watch.keep if watch else Keep()
+    Args:
+        keep: What the answers' watches are shown.
+    """
+
+    def __init__(self, backend: Backend, text: Renderer, keep: Keep) -> None:
+        self.backend, self.text, self._keep = backend, text, keep
         self._rows: dict[Decoder, list[Answer]] = {}
         self._ready: deque[tuple[Answer, int]] = deque()
         self._stop_tables: np.ndarray | None = None
 
-    def add(
-        self,
-        batch: Batch,
-        max_new_tokens: int,
-        texts: Sequence[int] | None = None,
-        logits: Float[Tensor, "text vocab"] | None = None,
-    ) -> list[Answer]:
-        """Answer some of a batch's texts, or all. This uses the batch up: it can no longer be edited.
+    def add(self, batch: Batch, max_new_tokens: int) -> list[Answer]:
+        """Answer all of a batch's texts. This uses the batch up: it can no longer be edited."""
+        answers = [Answer(max_new_tokens, text=text) for text in range(len(batch.texts))]
+        self.begin(batch, answers, batch.logits())
+        return answers
 
-        Args:
-            logits: `batch.logits()`, if the caller already has them.
-        """
-        texts = list(range(len(batch.texts)) if texts is None else texts)
-        answers = {text: Answer(max_new_tokens) for text in texts}
-        if not texts:
-            return []
+    def begin(self, batch: Batch, answers: Sequence[Answer], logits: Float[Tensor, "text vocab"]) -> None:
+        """Like `add`, for some of the texts, each with its own limit, sampler and watch."""
+        if not answers:
+            return
+        running = {answer.text: answer for answer in answers}
         with self.backend.evaluating():
             self._drop_finished()
-            self._choose(list(answers.values()), (batch.logits() if logits is None else logits)[texts])
+            self._choose(list(answers), logits[list(running)])
+            running = {text: answer for text, answer in running.items() if answer.is_running}
             for members, run in batch.passes:
-                going = {at: answers[text] for at, text in enumerate(members) if self._goes_on(answers.get(text))}
-                if going:
-                    self._join(run, going, max_new_tokens)
-        return list(answers.values())
+                if going := {at: running[text] for at, text in enumerate(members) if text in running}:
+                    self._join(run, going)
+
+    def advance(self) -> None:
+        """One more token of each answer, for a caller that reads the answers themselves."""
+        with self.backend.evaluating():
+            self._advance()
+        self._ready.clear()
 
     def __next__(self) -> tuple[Answer, int]:
         while not self._ready and self._rows:
@@ -107,13 +125,13 @@ class Generation(Iterator[tuple[Answer, int]]):
         with self.backend.evaluating():
             deque(self, maxlen=0)
 
-    def _join(self, run: Pass, going: dict[int, Answer], room: int) -> None:
+    def _join(self, run: Pass, going: Mapping[int, Answer]) -> None:
         if not isinstance(run, TreePass):
             self._rows[Cohort(run, list(going), self._keep)] = list(going.values())
             return
         suitable = (lanes for lanes in self._rows if isinstance(lanes, Lanes) and lanes.suits(run))
         lanes = next(suitable, None) or Lanes(self.backend, self._keep)
-        lanes.join(run, list(going), room)
+        lanes.join(run, list(going))
         self._rows.setdefault(lanes, []).extend(going.values())
 
     def _advance(self) -> None:
@@ -121,20 +139,14 @@ class Generation(Iterator[tuple[Answer, int]]):
         for decoder, answers in self._rows.items():
             tokens = [own.token_ids[own.n_run] if own.n_run < own.n_tokens else self.text.end_id for own in answers]
             step = decoder.step(np.array(tokens))
-            if self.watch:
-                self.watch.see(answers, step.kept, step.mass)
+            _show(step, answers)
             for answer in answers:
                 answer.n_run += 1
             self._choose(answers, step.logits)
 
-    def _goes_on(self, answer: Answer | None) -> bool:
-        if answer is None or answer.stop == "cancelled":
-            return False
-        return answer.stop is None or (self.watch is not None and answer.n_run < len(answer.token_ids))
-
     def _drop_finished(self) -> None:
         for decoder, answers in list(self._rows.items()):
-            staying = [row for row, answer in enumerate(answers) if self._goes_on(answer)]
+            staying = [row for row, answer in enumerate(answers) if answer.is_running]
             if not staying:
                 del self._rows[decoder]
             elif len(staying) < len(answers):
@@ -148,7 +160,11 @@ class Generation(Iterator[tuple[Answer, int]]):
             return
         best = likeliest(logits if len(going) == len(answers) else logits[going])
         self.backend.check_finite(best)
-        for answer, (token, logprob, entropy) in zip((answers[row] for row in going), best.tolist(), strict=True):
+        for row, (token, logprob, entropy) in zip(going, best.tolist(), strict=True):
+            answer = answers[row]
+            if answer.sampler:
+                token = answer.sampler.choose(logits[row], answer.token_ids)
+                logprob = float(log_probabilities(logits[row])[token])
             answer.token_ids.append(int(token))
             answer.token_logprob.append(logprob)
             answer.token_entropy.append(entropy)
@@ -161,3 +177,15 @@ class Generation(Iterator[tuple[Answer, int]]):
                 answer.stop = "length"
             answer.has_text |= has_text
             self._ready.append((answer, int(token)))
+
+
+def _show(step: Step, answers: Sequence[Answer]) -> None:
+    """Each watch sees its own answers' rows."""
+    watched = defaultdict(list)
+    for row, answer in enumerate(answers):
+        if answer.watch:
+            watched[answer.watch].append(row)
+    for watch, rows in watched.items():
+        own = slice(None) if len(rows) == len(answers) else rows
+        kept = {hook: state[own] for hook, state in step.kept.items()}
+        watch.see([answers[row] for row in rows], kept, None if step.mass is None else step.mass[:, own])

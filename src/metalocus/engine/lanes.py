@@ -19,6 +19,7 @@ from metalocus.engine.tree import TreePass
 from metalocus.engine.wave import Wave, run_wave
 
 Stored = dict[int, Float[Tensor, "lane kv_head pos d_head"]]
+FIRST_ROOM = 6  # tokens; most answers are short, and lanes widen for those that are not
 
 
 class Lanes:
@@ -31,13 +32,13 @@ class Lanes:
         self.values: Stored = {}
         self.shared = np.zeros(0, dtype=np.int64)
         self.filled = np.zeros(0, dtype=np.int64)
-        self.limits = np.zeros(0, dtype=np.int64)
+        self.width = 0
         self.edits: list[Sequence[Edit]] = []
 
     def suits(self, run: TreePass) -> bool:
         return None in (self.prefix, run.prefix) or self.prefix is run.prefix
 
-    def join(self, run: TreePass, texts: Sequence[int], room: int) -> None:
+    def join(self, run: TreePass, texts: Sequence[int]) -> None:
         """Take over these texts, and with them the pass's keys and values, which it can then no longer use."""
         self.prefix = self.prefix or run.prefix
         shared = np.array([run.shared[text] for text in texts])
@@ -46,12 +47,12 @@ class Lanes:
         slots = torch.as_tensor(run.paths[np.array(texts)[:, None], columns], device=self.backend.device)
         n_before, width_before = len(self.filled), self.filled.max(initial=0)
         self.shared, self.filled = np.append(self.shared, shared), np.append(self.filled, own)
-        self.limits = np.append(self.limits, own + room)
+        self.width = int(self.filled.max()) + FIRST_ROOM
         self.edits += [run.texts[text].edits for text in texts]
         for stored, computed in ((self.keys, run.keys), (self.values, run.values)):
             for layer in list(computed):
                 new = computed.pop(layer)
-                lanes = new.new_zeros(len(self.filled), len(new), self.limits.max(), new.shape[-1], dtype=torch.float32)
+                lanes = new.new_zeros(len(self.filled), len(new), self.width, new.shape[-1], dtype=torch.float32)
                 if n_before:
                     lanes[:n_before, :, :width_before] = stored[layer][:n_before, :, :width_before]
                 lanes[n_before:, :, : slots.shape[1]] = new[:, slots.to(new.device)].transpose(0, 1)
@@ -69,11 +70,13 @@ class Lanes:
             for lanes in (*self.keys.values(), *self.values.values()):
                 used = lanes[:, :, :width]
                 used.index_copy_(0, into.to(lanes.device), used.index_select(0, out_of.to(lanes.device)))
-        self.shared, self.filled, self.limits = self.shared[order], self.filled[order], self.limits[order]
+        self.shared, self.filled = self.shared[order], self.filled[order]
         self.edits = [self.edits[lane] for lane in order]
         return order.tolist()
 
     def step(self, tokens: Int[np.ndarray, " row"]) -> Step:
+        if self.filled.max() == self.width:
+            self._widen()
         device, rows, positions = self.backend.device, np.arange(len(tokens)), self.shared + self.filled
         taps = Taps(len(rows), device, self.keep.hooks, rows)
         for row, edits in enumerate(self.edits):
@@ -91,6 +94,14 @@ class Lanes:
         by_block = torch.stack(weights, dim=1)
         in_text = torch.as_tensor(positions[:, None] >= np.arange(WINDOW + 1), device=device)[:, None, None]
         return Step(logits, taps.kept, torch.stack([(by_block[..., :-1] * in_text).sum(-1), by_block[..., -1]]))
+
+    def _widen(self) -> None:
+        """By half, so that the copying adds up to a constant for each token. Lanes that have been left are let go."""
+        more = max(FIRST_ROOM, self.width // 2)
+        for stored in (self.keys, self.values):
+            for layer, lanes in stored.items():
+                stored[layer] = torch.nn.functional.pad(lanes[: len(self.filled)], (0, 0, 0, more))
+        self.width += more
 
     def _watched(self, positions: Int[np.ndarray, " row"]) -> Int[Tensor, "row 1 5"]:
         """Each row's columns of attention for its new token, the three before it, and the first."""

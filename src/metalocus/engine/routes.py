@@ -72,7 +72,7 @@ def _on_the_tree(backend: Backend) -> Float[Tensor, "4 vocab"]:
     texts = [Text.kept_from(tokens[:-1], 4) for tokens in _TEXTS]
     run = TreePass(backend, texts, Keep(editable_from=0), prefix=None, shared=[0, 0], wave_size=64)
     forked, lanes = _read_again(backend, run), Lanes(backend, Keep())
-    lanes.join(run, [0, 1], 1)
+    lanes.join(run, [0, 1])
     return torch.cat([forked, lanes.step(_TEXTS[:, -1]).logits])
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from metalocus.backends.backend import Backend
 from metalocus.engine.batch import Batch, Pass
 from metalocus.engine.edits import Keep, Text
-from metalocus.engine.generation import Generation, Watch
+from metalocus.engine.generation import Generation
 from metalocus.engine.plain import PlainPass
 from metalocus.engine.routes import Route, Router
 from metalocus.engine.tree import TreePass
@@ -65,9 +65,9 @@ class Session:
             ]
         return Batch(self.backend, texts, passes, self._wave_size)
 
-    def generate(self, watch: Watch | None = None) -> Generation:
+    def generate(self, keep: Keep | None = None) -> Generation:
         """An iterator over new tokens, to which batches can be added at any time."""
-        return Generation(self.backend, self.text, watch)
+        return Generation(self.backend, self.text, keep or Keep())
 
     def checked_ids(self, ids: Tokens) -> Tokens:
         n_ctx, size = self.backend.n_ctx, self.backend.d_vocab

@@ -12,11 +12,12 @@ from typing import Any
 import xxhash
 
 from metalocus.abstain.abstainer import Abstainer
+from metalocus.abstain.drift import Drift
 from metalocus.abstain.scores import METHODS
 from metalocus.cache.cache import Cache
 from metalocus.cache.labels import count_changed
 from metalocus.cache.upgrade import upgrade_results
-from metalocus.errors import InputError, StoreError, warn
+from metalocus.errors import InputError, NotTestableError, StoreError, warn
 from metalocus.files import DamagedError, read_versioned_json, reading, writing
 from metalocus.questions.keys import key_of
 from metalocus.study.replay import STAGES, Replay
@@ -108,6 +109,16 @@ def open_abstainer(source: Path, method: str | None) -> Abstainer:
     ):
         raise _stranger(source, name, results, "Give that file itself in place of the folder")
     return abstainer
+
+
+def open_drift(source: Path, abstainer: Abstainer) -> Drift | None:
+    """A format 1 abstainer kept no record of its calibration questions, so its run's cache stands in."""
+    with suppress(NotTestableError):
+        return abstainer.drift()
+    if (source / "cache").is_dir():
+        return abstainer.drift(open_run(source)[0])
+    warn("This abstainer is of format 1, so drift is not watched. Give its run's folder, or fit it again.")
+    return None
 
 
 def _open_stages(folder: Path) -> tuple[Replay, Plan | None]:

@@ -1,0 +1,102 @@
+"""Whether recent questions still look like those of calibration. A threshold promises nothing about other topics."""
+
+from collections import deque
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy.stats import ks_2samp
+
+from metalocus.abstain.signals import Signals
+from metalocus.analysis.groups import checked_cache
+from metalocus.cache.cache import Cache
+from metalocus.cache.manifest import DECODING, Manifest, in_words
+from metalocus.errors import InputError
+from metalocus.sites import resid_post
+
+SIGNALS = ("entropy", "varentropy", "length", "novelty")
+WINDOW, FEWEST = 200, 20
+LEVEL = 1e-4  # for one look at all signals; so low, because an operator looks after every question
+MOST_KEPT = 5000
+REFERENCE, MEAN, SPREAD = "drift_reference", "drift_mean", "drift_spread"  # among a scorer's arrays
+
+
+class Drift:
+    """The last 200 questions beside the calibration questions. Make one with `Abstainer.drift`."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], made: Manifest) -> None:
+        self._arrays, self._made = arrays, made
+        self._recent: deque[np.ndarray] = deque(maxlen=WINDOW)
+
+    def see(self, cache: Cache) -> None:
+        """Take in these questions, in their order. They need no labels."""
+        changes = self._made.differences(checked_cache(cache).manifest)
+        if difference := in_words(changes, ignore=("hooks", *DECODING)):
+            raise InputError(f"The calibration questions were asked with other settings: {difference}.")
+        if len(cache):
+            self.record(self.readings(cache[-WINDOW:]))
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """A row for each signal: both medians, the Kolmogorov-Smirnov `distance`, its `p`, and if it `drifts`."""
+        recent, reference = np.reshape(list(self._recent), (-1, len(SIGNALS))), self._arrays[REFERENCE]
+        frame = pd.DataFrame({"signal": SIGNALS, "calibration": np.median(reference, axis=0)})
+        frame["recent"] = frame["distance"] = frame["p"] = np.nan
+        if len(recent) >= FEWEST:
+            test = ks_2samp(reference, recent, method="asymp")
+            frame["recent"], frame["distance"], frame["p"] = np.median(recent, axis=0), test.statistic, test.pvalue
+        frame["drifts"] = frame["p"] <= LEVEL / len(SIGNALS)
+        return frame[["signal", "calibration", "recent", "distance", "p", "drifts"]]
+
+    @property
+    def alarm(self) -> bool:
+        """It clears again once the recent questions are like calibration's."""
+        return bool(self.frame["drifts"].any())
+
+    def __len__(self) -> int:
+        return len(self._recent)
+
+    def __str__(self) -> str:
+        if len(self) < FEWEST:
+            return f"{len(self)} questions have been seen, and drift is judged from {FEWEST} on."
+        if drifting := ", ".join(self.frame.query("drifts")["signal"]):
+            return (
+                f"The last {len(self)} questions differ from calibration's in {drifting}. Calibrate on such questions."
+            )
+        return f"The last {len(self)} questions show no drift from calibration's."
+
+    def __repr__(self) -> str:
+        return f"<Drift: {self}>"
+
+    # What follows is for live answering.
+
+    def readings(self, signals: Signals) -> Float[np.ndarray, "question signal"]:
+        states = signals.tensor(f"prompt/{watched_site(self._made)}").numpy()
+        return _readings(signals, np.square((states - self._arrays[MEAN]) / self._arrays[SPREAD]))
+
+    def record(self, readings: Float[np.ndarray, "question signal"]) -> None:
+        self._recent.extend(readings)
+
+
+def watched_site(made: Manifest) -> str:
+    return resid_post(made.n_layers // 2)
+
+
+def drift_reference(calibration: Cache) -> dict[str, np.ndarray]:
+    """Each question's novelty is taken from the others alone, as a new question's will be."""
+    n = len(calibration)
+    states = calibration.resid(watched_site(calibration.manifest)).numpy().astype(np.float64)
+    mean = states.mean(axis=0)
+    squares = np.square(states - mean)
+    total, floor = squares.sum(axis=0), 1e-6 * squares.mean() + 1e-30
+    others_variance = (total - squares * n / (n - 1)).clip(min=0) / (n - 2)
+    readings = _readings(calibration, squares * (n / (n - 1)) ** 2 / (others_variance + floor))
+    by_hash = np.argsort(calibration.identities, kind="stable")
+    kept = by_hash[np.linspace(0, n - 1, min(n, MOST_KEPT)).astype(int)]
+    return {REFERENCE: readings[kept], MEAN: mean, SPREAD: np.sqrt(total / (n - 1) + floor)}
+
+
+def _readings(signals: Signals, squared_z: Float[np.ndarray, "question width"]) -> Float[np.ndarray, "question signal"]:
+    columns = [signals.column(name) for name in ("entropy", "varentropy", "prompt_tokens")]
+    return np.column_stack([*columns, np.sqrt(squared_z.mean(axis=1))]).round(3)  # so that rounding breaks no tie

@@ -1,0 +1,47 @@
+"""An answer's words while it grows: what is safe to show, and where a stop sequence or a limit ends it."""
+
+from collections.abc import Sequence
+
+from metalocus.engine.generation import Answer
+from metalocus.text.render import Renderer
+
+
+class Wording:
+    def __init__(self, renderer: Renderer, limit: int, stops: Sequence[str]) -> None:
+        self._renderer, self._limit, self._stops = renderer, limit, stops
+        self._thought = renderer.thought_in(())
+        self.text, self.n_tokens = "", 0
+        self.finish_reason: str | None = None
+        self.is_cut = False
+        """Whether the request's own limit or stop sequence ended it before the model's answer did."""
+
+    def follow(self, answer: Answer) -> None:
+        if self.finish_reason:
+            return
+        tokens = answer.token_ids[: self._limit]
+        if len(answer.token_ids) == self._limit + 1 and answer.n_tokens == self._limit:
+            tokens = answer.token_ids  # a base model's line end may hold the answer's last mark
+        n_tokens = min(answer.n_tokens, self._limit)
+        for token in tokens[self.n_tokens : n_tokens] if self._thought else ():
+            self._thought.see(token)  # type: ignore[union-attr]
+        self.text, self.n_tokens = self._renderer.answer(tokens, self._thought), n_tokens
+        if found := [at for stop in self._stops if (at := self.text.find(stop)) >= 0]:
+            self.text, self.finish_reason, self.is_cut = self.text[: min(found)], "stop", True
+        elif answer.n_tokens > self._limit:
+            self.finish_reason, self.is_cut = "length", True
+        elif answer.stop:
+            self.finish_reason = "length" if answer.stop == "length" else "stop"
+
+    @property
+    def settled(self) -> str:
+        """The text that no later token can take back: not half a character, nor what may begin a stop sequence."""
+        if self.finish_reason:
+            return self.text
+        if self._thought and not self._thought.closed:
+            return ""
+        text = self.text.rstrip("\ufffd")
+        longest = max(map(len, self._stops), default=0)
+        for start in range(max(0, len(text) - longest), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return text[:start].rstrip("\ufffd")
+        return text
