@@ -16,9 +16,6 @@ import metalocus as ml
 from benchmarks import peers
 from benchmarks.measure import measured, require
 from metalocus.backends.backend import Backend
-from metalocus.capturing.jobs import jobs_for
-from metalocus.capturing.observe import Observer
-from metalocus.engine.session import Session
 
 PROMPT, ALPHAS, NEW_TOKENS = ml.Prompt(), np.linspace(0, 1, 11).tolist(), 16
 
@@ -82,7 +79,7 @@ def patching(model, plain, tokenizer, full):
 
 def capturing(model, plain, tokenizer, questions, full):
     ours = measured(ml.capture, model, questions, prompt=PROMPT, max_new_tokens=NEW_TOKENS)
-    cache, frame = ours.value, ours.value.frame
+    frame = ours.value.frame
     tokens = [ml.to_tokens(model, question, PROMPT) for question in questions]
     by_length = np.argsort([t.shape[1] for t in tokens], kind="stable")
     sample = by_length if full else by_length[8::16]
@@ -95,33 +92,8 @@ def capturing(model, plain, tokenizer, questions, full):
         require(same == len(rows) or tolerance(model) > 1e-3, f"{peer} gives other answers")
         row("capture", peer, ours, theirs, f"{same} of {len(rows)} answers", len(tokens) / len(rows))
 
-    labelled, asked = cache.relabel(frame.entropy < frame.entropy.median()), [q.text for q in questions[:16]]
-    abstainers = {
-        method: ml.fit_abstainer(labelled, method, coverage=1) for method in ("kl_score", "probe", "answer_probe")
-    }
-    calls = {method: lambda a=a: a.answer(model, asked).answer.tolist() for method, a in abstainers.items()}
-    calls["plain"] = lambda: plain_generation(model, asked)
-    # A few percent is less than one call's noise, so take the median of many rounds, each in a new order.
-    rng = np.random.default_rng(0)
-    rounds = [{name: measured(calls[name]) for name in rng.permutation(list(calls))} for _ in range(21 if full else 11)]
-    for method in abstainers:
-        pairs = sorted(((runs[method], runs["plain"]) for runs in rounds), key=lambda p: p[0].seconds / p[1].seconds)
-        scored, bare = pairs[len(pairs) // 2]
-        require(sorted(scored.value) == sorted(bare.value), f"{method} gives other answers")
-        low, extra, high = np.quantile([a.seconds / b.seconds - 1 for a, b in pairs], [0.25, 0.5, 0.75])
-        work = f"{method} answers 16 questions ({extra:+.1%}; quartiles {low:+.0%}, {high:+.0%})"
-        row(work, "our plain generation", scored, bare, "all")
     generated = frame.answer_tokens.sum()
     return {"capture": (flops(model, distinct_tokens(tokens) + generated, len(tokens) + generated), ours.seconds)}
-
-
-def plain_generation(model, texts):
-    """Our own decoding, keeping no activation and computing no score."""
-    session = Session(model, PROMPT)
-    observer = Observer(session, [], NEW_TOKENS, attention=False, answer_states=False)
-    jobs = jobs_for(session, list(map(ml.Question, texts)), NEW_TOKENS)
-    shards = [shard for batch in observer.plan(list(jobs.values())) for shard in session.attempt(batch, observer)]
-    return [answer for shard in shards for answer in shard.table["answer"].to_pylist()]
 
 
 def distinct_tokens(prompts):

@@ -17,6 +17,7 @@ import metalocus as ml
 
 RESULTS = Path(__file__).parent / "results"
 TRIVIAQA_QUESTIONS = {"135M": 1000, "360M": 1000, "1.7B": 2500}
+LAST_BLOCKS = {"135M": 29, "360M": 31, "1.7B": 23}
 SECOND_PROMPT = ml.Prompt(
     "Q: {question}\nA:",
     examples=[("Which animal is on the flag of Wales?", "Dragon"), ("Who painted The Night Watch?", "Rembrandt")],
@@ -34,9 +35,24 @@ def main():
     for size in args.sizes:
         name, runs = f"HuggingFaceTB/SmolLM2-{size}-Instruct", args.runs / size
         trivia = ["--questions", args.triviaqa, "--limit", str(TRIVIAQA_QUESTIONS[size]), "--pairs", "20"]
-        for questions, flags in {"facts": [], "triviaqa": [*trivia, "--hooks", "hook_attn_out,hook_mlp_out"]}.items():
+        neurons = ["--hooks", f"blocks.{LAST_BLOCKS[size]}.mlp.hook_post"]  # so that mechanism.py shares the cache
+        for questions, flags in {
+            "facts": neurons,
+            "triviaqa": [*trivia, "--hooks", "hook_attn_out,hook_mlp_out"],
+        }.items():
             if not (kept := RESULTS / f"{size}-{questions}.json").exists():
-                run = ["run", "--model", name, "--layers", "19,20", "--out", runs / questions, *flags]
+                run = [
+                    "run",
+                    "--model",
+                    name,
+                    "--layers",
+                    "19,20",
+                    "--trace-pairs",
+                    "0",
+                    "--out",
+                    runs / questions,
+                    *flags,
+                ]
                 subprocess.run([sys.executable, "-m", "metalocus", *run], check=True)
                 shutil.copy(runs / questions / "results.json", kept)
         steps = {RESULTS / f"{size}-{step.__name__}.csv": step for step in (all_blocks, second_prompt)}

@@ -14,13 +14,15 @@ import pandas as pd
 from playwright.sync_api import sync_playwright
 
 import metalocus as ml
+from metalocus.cache.cache import NAMES
 from metalocus.study.folder import open_run
-from metalocus.views.display import page_html, result_html
-from metalocus.views.interventions import COLOURS
+from metalocus.views.display import page_html, view_html
+from metalocus.views.interventions import COLOURS, condition_in_words
+from metalocus.views.parts import Chart, View
 from metalocus.views.style import GREY, INK, SERIES, axes, line, panels, rule
 
 HERE = Path(__file__).parent
-RESULTS = HERE.parent / "data" / "results"
+RESULTS, STILLS = HERE.parent / "data" / "results", HERE.parent / "notebooks" / "figures"
 SIZES = ("135M", "360M", "1.7B")
 
 
@@ -28,29 +30,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--run", type=Path)
     args = parser.parse_args()
-    pictures = {
-        figure.__name__.replace("_", "-"): figure() for figure in (locus_map, patching_by_block, second_prompt, sites)
-    }
-    pictures |= gallery(args.run) if args.run else {}
+    own = (journey, locus_map, patching_by_block, second_prompt, sites, escalation)
+    pictures = {HERE / figure.__name__.replace("_", "-"): figure() for figure in own}
+    pictures |= {STILLS / name: picture for name, picture in gallery(args.run).items()} if args.run else {}
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
-        )
-        for name, picture in pictures.items():
-            fragment = result_html("", picture, ()) if hasattr(picture, "layout") else picture._repr_html_()
-            file = Path(folder, f"{name}.html")
-            file.write_text(page_html(name, fragment), encoding="utf-8")
-            page = browser.new_page(
-                viewport={"width": 1200, "height": 1600}
-            )  # a full-page shot would blank circuitsvis
+        flags = ["--disable-gpu", "--disable-background-networking"]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        for path, picture in pictures.items():
+            view = View("", [Chart.of(path.name, picture)]) if hasattr(picture, "layout") else picture.view()
+            file = Path(folder, f"{path.name}.html")
+            file.write_text(page_html(path.name, view_html(view, view.libraries)), encoding="utf-8")
+            page = browser.new_page(viewport={"width": 1200, "height": 1600})  # a full-page shot blanks circuitsvis
             page.goto(file.as_uri())
-            page.wait_for_function(
-                "document.querySelector('.cartesianlayer') && !document.querySelector('.circuits-vis:empty')"
-            )
-            page.wait_for_timeout(1500 if name == "attention" else 200)
-            page.locator(".js-plotly-plot" if hasattr(picture, "layout") else ".metalocus").screenshot(
-                path=HERE / f"{name}.png"
-            )
+            page.wait_for_selector(".circuits-vis canvas" if "circuitsvis" in view.libraries else ".cartesianlayer")
+            page.wait_for_timeout(1500 if "circuitsvis" in view.libraries else 200)
+            page.locator(".metalocus > div").screenshot(path=path.with_suffix(".png"))
             page.close()
 
 
@@ -88,8 +82,29 @@ def frame_of(size, questions, experiment):
 
 def effect_line(figure, x, rows, name, colour, col):
     marker = {"size": 7, "symbol": rows["passes"].map({True: "circle", False: "circle-open"})}
-    band = rows["r_within_low"], rows["r_within_high"]
-    line(figure, x, rows["r_within"], name, colour, band=band, col=col, mode="lines+markers", marker=marker)
+    band = rows["r_beyond_low"], rows["r_beyond_high"]
+    line(figure, x, rows["r_beyond"], name, colour, band=band, col=col, mode="lines+markers", marker=marker)
+
+
+def journey():
+    figure = panels([f"SmolLM2-{size}" for size in SIZES], shared_yaxes=True, horizontal_spacing=0.03, height=380)
+    places = {"differing": ("the subject's tokens", SERIES[1]), "last": ("the last token", INK)}
+    for col, size in enumerate(SIZES, 1):
+        cells = pd.DataFrame(json.loads((RESULTS / "mechanism" / f"{size}-entropy_journey.json").read_bytes())["cells"])
+        for position, rows in cells.groupby("position"):
+            line(figure, rows["layer"], rows["recovered"], *places[position], band=(rows["low"], rows["high"]), col=col)
+        rule(figure, 0, col)
+        axes(figure, "Block", "Share of the gap in entropy recovered" * (col == 1), col)
+    return figure.update_yaxes(tickformat=".0%")
+
+
+def escalation():
+    figure = panels(["SmolLM2-360M, escalating to 1.7B"])
+    curves = pd.read_csv(RESULTS / "escalation.csv")
+    for (route, rows), colour in zip(curves.groupby("route", sort=False), (GREY, *SERIES), strict=False):
+        line(figure, rows["escalated"], rows["accuracy"], route, colour, dash="dot" if colour == GREY else "solid")
+    axes(figure, "Share of questions escalated", "Accuracy")
+    return figure.update_xaxes(tickformat=".0%").update_yaxes(tickformat=".0%")
 
 
 def locus_map():
@@ -124,12 +139,12 @@ def second_prompt():
 
 def patching_by_block():
     figure = panels(
-        [*(f"SmolLM2-{size}" for size in SIZES), "", "", ""],
+        [f"SmolLM2-{size}" for size in SIZES] * 2,
         rows=2,
         height=620,
         shared_yaxes=True,
         horizontal_spacing=0.03,
-        vertical_spacing=0.13,
+        vertical_spacing=0.2,
         row_heights=[0.65, 0.35],
     )
     for col, size in enumerate(SIZES, 1):
@@ -140,7 +155,7 @@ def patching_by_block():
                 figure,
                 rows["layer"],
                 rows["change"],
-                condition.replace("_", " "),
+                condition_in_words(condition, NAMES),
                 COLOURS[condition],
                 band=band,
                 col=col,

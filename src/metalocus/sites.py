@@ -46,6 +46,10 @@ class Site:
         position: A token's index (negative from the end), `"last"`, `"all"` or `"subject"`, which is the last of the
             tokens in which a question differs from its pair, or from its category's wording. `"subject_first"` and
             `"subject_middle"` are the others, and `"differing"` is all of them.
+
+    Example:
+        >>> print(ml.Site("head", 4, 2))
+        L4H2
     """
 
     component: str

@@ -42,7 +42,14 @@ FORMAT = 2
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Abstainer:
-    """A score and a threshold for one model and its prompts. Make one with `fit_abstainer` or `Abstainer.load`."""
+    """A score and a threshold for one model and its prompts. Make one with `fit_abstainer` or `Abstainer.load`.
+
+    Example:
+        >>> ml.fit_abstainer(cache, "entropy", coverage=0.5).save(folder / "guard.safetensors")
+        >>> guard = ml.Abstainer.load(folder / "guard.safetensors")
+        >>> guard.answer(model, ["What is the capital of France?"])["answer"].tolist()
+        ['Paris']
+    """
 
     _scorer: Scorer
     threshold: float

@@ -9,7 +9,6 @@ from plotly.graph_objects import Figure
 
 from metalocus.abstain.scores import Scores
 from metalocus.analysis.groups import RIVALS, Groups, rivals_in_words
-from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError
 from metalocus.stats import (
@@ -24,7 +23,8 @@ from metalocus.stats import (
     resamples,
     weighted_r,
 )
-from metalocus.views.abstention import abstention_figure, reliability_figure
+from metalocus.views.abstention import METHOD_NAMES, abstention_figure, reliability_figure
+from metalocus.views.result import Result
 
 Abstained = Bool[np.ndarray, " question"]
 CURVE_POINTS = 1000
@@ -77,9 +77,11 @@ def evaluate(
     groups = Groups.of(cache, least=1)
     known, (entropy, variance) = groups.known, signals.T
     shares = _shares(known, abstained)
+    counted = np.column_stack([rows for hit, among in shares.values() for rows in (hit & among, among)]).astype(float)
 
     def measure(weights: Weights) -> pd.DataFrame:
-        table = {name: ratio(weights @ (hit & among), weights @ among) for name, (hit, among) in shares.items()}
+        counts = (weights @ counted).T.reshape(len(shares), 2, -1)
+        table = {name: ratio(hits, among) for name, (hits, among) in zip(shares, counts, strict=True)}
         table["accuracy_gain"] = table["accuracy"] - table["baseline_accuracy"]
         wrong, total = weights @ ~known, weights.sum(axis=1)
         table["f1"] = ratio(2 * weights @ (abstained & ~known), weights @ abstained + wrong)
@@ -87,7 +89,9 @@ def evaluate(
         for name, values in {"auroc": scores, "auroc_entropy": entropy, "auroc_variance": variance}.items():
             table[name] = (1 + weighted_r(values, known, weights)) / 2
         table["auroc_over_entropy"] = table["auroc"] - table["auroc_entropy"]
-        table["auroc_within"] = (1 + weighted_r(scores, known, weights, groups.strata)) / 2
+        table["auroc_within"] = table["auroc"]
+        if groups.strata.any():
+            table["auroc_within"] = (1 + weighted_r(scores, known, weights, groups.strata)) / 2
         if probability is not None:
             table["brier"] = weights @ (probability - known) ** 2 / total
         return pd.DataFrame(table)
@@ -159,7 +163,7 @@ def _effect(frame: pd.DataFrame, metric: str) -> Effect:
 
 def _finding(frame: pd.DataFrame, method: str, n: int) -> str:
     value, beyond = frame.set_index("metric")["value"], _effect(frame, "auroc_beyond")
-    words = f"On {n:,} unseen questions, {method} has {_effect(frame, 'auroc')}"
+    words = f"On {n:,} unseen questions, the score “{METHOD_NAMES[method]}” has {_effect(frame, 'auroc')}"
     if method != "entropy":
         words += f" ({replace(_effect(frame, 'auroc_over_entropy'), name='AUROC minus entropy’s')})"
     if np.isnan(beyond.value):

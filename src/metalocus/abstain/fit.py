@@ -43,6 +43,11 @@ def fit_abstainer(
             Repeats keep their weight, so pass them as they came.
         weight: Entropy's weight in `kl_score`; by default the one with the best AUROC.
         fixed_sign: Read low variance as Unknown at every block, as equation 4 does, and not as the data say.
+
+    Example:
+        >>> calibration, test = cache.split(0.5)
+        >>> ml.fit_abstainer(calibration, "entropy", coverage=0.5).evaluate(test).auroc > 0.6
+        True
     """
     if method not in METHODS:
         raise InputError(f"There is no method {method!r}. Choose from {', '.join(METHODS)}.")

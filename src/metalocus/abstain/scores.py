@@ -12,12 +12,12 @@ from sklearn.metrics import roc_auc_score
 from metalocus.abstain.signals import Signals
 from metalocus.abstain.thresholds import Scores, best_gate
 from metalocus.analysis.groups import Groups, checked_r
-from metalocus.analysis.result import blocks_in_words
 from metalocus.analysis.ridge import FOLDS, fit_ridge, folds_of
 from metalocus.analysis.variance import variance_sweep
 from metalocus.cache.cache import Cache
 from metalocus.sites import resid_post, residual_sites
 from metalocus.stats import Known
+from metalocus.views.result import blocks_in_words
 
 METHODS = ("entropy", "kl_score", "or_gate", "probe", "answer_probe")
 Readings = Float[np.ndarray, "question target"]

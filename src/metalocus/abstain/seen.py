@@ -9,18 +9,17 @@ from jaxtyping import Bool
 from metalocus.abstain.scores import Scorer
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError, warn
-from metalocus.questions.repeats import marks_of
 
 MARKS = "seen_marks"  # among a scorer's arrays; one saved before there were any has none
 
 
 def marks_in(caches: Iterable[Cache]) -> set[int]:
-    return {mark for cache in caches for question in cache.questions for mark in marks_of(question, cache.prompt)}
+    return {mark for cache in caches for own in cache.marks for mark in own}
 
 
 def shares_a_mark(cache: Cache, marks: set[int]) -> Bool[np.ndarray, " question"]:
     """The questions of every unit that holds one of the marks."""
-    marked = np.array([not marks.isdisjoint(marks_of(question, cache.prompt)) for question in cache.questions])
+    marked = np.array([not marks.isdisjoint(own) for own in cache.marks])
     return np.isin(cache.units, cache.units[marked])
 
 

@@ -8,9 +8,9 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 
 from metalocus.analysis.groups import RIVALS, Groups, checked_r, effect_of, strongest
-from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.stats import LEVEL, cell_means
+from metalocus.views.result import Result
 from metalocus.views.tokens import token_sweep_figure
 
 FEWEST_GOING = 5  # answers of a group that reach a token, for its mean to be drawn
@@ -35,6 +35,10 @@ def token_sweep(cache: Cache, *, by_category: bool = True, seed: int = 0) -> Tok
     Args:
         by_category: As in `entropy_test`.
         seed: Of the permutations, which correct for every length and both measures at once.
+
+    Example:
+        >>> ml.token_sweep(cache).frame["tokens"].tolist()[:3]
+        [1, 2, 3]
     """
     groups = Groups.of(cache, by_category=by_category)
     view, tokens = groups.cache, groups.cache.tokens

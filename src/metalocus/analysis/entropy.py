@@ -7,11 +7,11 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from metalocus.analysis.groups import RIVALS, Groups, effect_of
-from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import warn
 from metalocus.stats import LEVEL, Effect
 from metalocus.views.observations import entropy_figure
+from metalocus.views.result import Result
 
 MEASURES = ["entropy", "varentropy"]
 DOMINANT = 0.5
@@ -34,7 +34,7 @@ class EntropyTest(Result):
     names: tuple[str, str]
 
     def plot(self) -> Figure:
-        return entropy_figure(self.questions, self.frame, self.names)
+        return entropy_figure(self.questions, self.names)
 
 
 def entropy_test(cache: Cache, *, by_category: bool = True) -> EntropyTest:
@@ -43,6 +43,12 @@ def entropy_test(cache: Cache, *, by_category: bool = True) -> EntropyTest:
     Args:
         by_category: Word the finding from comparisons within categories, so that a difference between topics
             does not pass for one of knowledge.
+
+    Example:
+        >>> result = ml.entropy_test(cache)
+        >>> result.auroc > 0.6
+        True
+        >>> result.save(folder / "entropy.csv")
     """
     groups = Groups.of(cache, by_category=by_category)
     questions = cache.frame.dropna(subset="known")

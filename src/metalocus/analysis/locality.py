@@ -7,11 +7,11 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from metalocus.analysis.groups import SEPARATED, Groups, checked_r, effect_of, strongest
-from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import checked_fraction
 from metalocus.stats import LEVEL, Effect
 from metalocus.views.observations import locality_figure
+from metalocus.views.result import Result
 
 NAMED = 4  # heads in each of most_local, most_global and most_different
 SINK = 0.5
@@ -35,21 +35,26 @@ class HeadLocality(Result):
 
     @property
     def most_local(self) -> list[tuple[int, int]]:
-        return self._first(-self.frame["locality"])
+        return self._in_order(-self.frame["locality"])[:NAMED]
 
     @property
     def most_global(self) -> list[tuple[int, int]]:
-        return self._first(self.frame["locality"])
+        return self._in_order(self.frame["locality"])[:NAMED]
 
     @property
     def most_different(self) -> list[tuple[int, int]]:
-        return self._first(-checked_r(self.frame).abs())
+        return self.by_difference[:NAMED]
+
+    @property
+    def by_difference(self) -> list[tuple[int, int]]:
+        """Every head, the one that differs most between the groups first."""
+        return self._in_order(-checked_r(self.frame).abs())
 
     def plot(self) -> Figure:
         return locality_figure(self.frame, self.names)
 
-    def _first(self, order: pd.Series) -> list[tuple[int, int]]:
-        chosen = self.frame.loc[order.nsmallest(NAMED).index]
+    def _in_order(self, order: pd.Series) -> list[tuple[int, int]]:
+        chosen = self.frame.loc[order.sort_values(kind="stable").index]
         return list(zip(chosen["layer"].tolist(), chosen["head"].tolist(), strict=True))
 
 
@@ -60,6 +65,10 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
         min_effect: The smallest |r| that counts as a difference; with enough questions, any r is significant.
         by_category: Compare within categories as well as within prompt lengths.
         seed: Of the permutation test.
+
+    Example:
+        >>> len(ml.head_locality(cache).frame)  # 30 blocks of 9 heads
+        270
     """
     min_effect = checked_fraction(min_effect, "min_effect", closed=True)
     groups = Groups.of(cache, by_category=by_category)

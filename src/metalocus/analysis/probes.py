@@ -13,7 +13,6 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from metalocus.analysis.groups import CONFOUNDED, RIVALS, SEPARATED, Groups, rivals_in_words
-from metalocus.analysis.result import Result
 from metalocus.analysis.ridge import FOLDS, fit_ridge, folds_of
 from metalocus.analysis.variance import site_frame
 from metalocus.cache.cache import Cache
@@ -21,6 +20,7 @@ from metalocus.errors import InputError
 from metalocus.sites import RESIDUAL_KINDS, resid_post
 from metalocus.stats import LEVEL, Effect, Known, Strata, Values, rank_biserial, seeded, within_strata
 from metalocus.views.depth import probe_figure
+from metalocus.views.result import Result
 
 POSITIONS = ("prompt", "answer")
 # Every question trains the probes that score the others, which up to doubles the variance of out-of-fold statistics.
@@ -66,6 +66,10 @@ def probe_sweep(
         layers: Block numbers or hook names; by default every site in the cache.
         by_category: Word the finding from AUROCs within categories, since a probe easily learns the topic.
         seed: Of the folds and the shuffle.
+
+    Example:
+        >>> ml.probe_sweep(cache, layers=[20]).direction(20).shape
+        torch.Size([576])
     """
     groups = Groups.of(cache, by_category=by_category, least=FOLDS)
     view, known = groups.cache, groups.known
@@ -194,4 +198,6 @@ def _best(rows: pd.DataFrame) -> str:
         left = f"{top['auroc_beyond']:.3f} [{top['auroc_beyond_low']:.3f}, {top['auroc_beyond_high']:.3f}]"
         return f"does best at {_place(top)} ({_auroc(top, 'auroc_within')}, and {left} beyond the cheap rivals)"
     top = rows.loc[rows["auroc_beyond"].idxmax()]
-    return f"does no better than chance once the cheap rivals are allowed for (at best {_auroc(top, 'auroc_beyond')})"
+    if top["auroc_beyond_low"] > 0.5:
+        return f"is not shown to beat the cheap rivals, as its {_auroc(top, 'auroc_beyond')} is the best of many sites"
+    return f"is not shown to beat the cheap rivals (at best {_auroc(top, 'auroc_beyond')} beyond them)"

@@ -1,16 +1,16 @@
 """One answer, with each token coloured by the model's doubt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
 from metalocus.analysis.groups import checked_cache
-from metalocus.analysis.result import Result
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError
-from metalocus.views.display import result_html
+from metalocus.views.parts import View
+from metalocus.views.result import Result
 from metalocus.views.tokens import ColouredAnswer, token_figure
 
 
@@ -24,9 +24,9 @@ class AnswerTokens(Result):
     def plot(self) -> Figure:
         return token_figure(self.frame)
 
-    def html(self) -> str:
+    def view(self) -> View:
         answer = ColouredAnswer.of(self.question, self.frame, "surprisal" if self.is_supplied else "entropy")
-        return result_html(self.finding, self.plot(), self.caveats, answer=answer)
+        return replace(super().view(), answer=answer)
 
 
 def show_tokens(cache: Cache, row: int) -> AnswerTokens:
@@ -37,6 +37,10 @@ def show_tokens(cache: Cache, row: int) -> AnswerTokens:
 
     Args:
         row: The question's place in `cache.frame`.
+
+    Example:
+        >>> "".join(ml.show_tokens(cache, 0).frame["token"]) == cache.frame["answer"][0]
+        True
     """
     size = len(checked_cache(cache))
     if isinstance(row, bool) or not isinstance(row, Integral) or not -size <= int(row) < size:

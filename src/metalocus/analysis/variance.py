@@ -8,12 +8,12 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from metalocus.analysis.groups import RIVALS, Groups, effect_of, strongest
-from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.cache.cache import Cache
 from metalocus.errors import checked_fraction
 from metalocus.sites import FINAL_NORM, RESIDUAL_KINDS, block_of, hf_index, kind_of
 from metalocus.stats import LEVEL, Effect
 from metalocus.views.depth import variance_figure
+from metalocus.views.result import Result, blocks_in_words
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -43,6 +43,11 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
         min_effect: The smallest |r| in the locus; with enough questions, every site is significant.
         by_category: Rank and permute within categories, so that a difference between topics makes no locus.
         seed: Of the permutation test.
+
+    Example:
+        >>> sweep = ml.variance_sweep(cache)
+        >>> sweep.peak in sweep.frame["layer"].tolist()
+        True
     """
     min_effect = checked_fraction(min_effect, "min_effect", closed=True)
     groups = Groups.of(cache, by_category=by_category)

@@ -48,6 +48,10 @@ def load_model(
             Half precision halves the memory and costs exactness.
         revision: A branch, tag or commit on the Hub.
         device_map: As in transformers; `"auto"` spreads a model that is too large for one GPU.
+
+    Example:
+        >>> ml.load_model("HuggingFaceTB/SmolLM2-135M-Instruct").cfg.n_layers
+        30
     """
     if device is not None and device_map is not None:
         raise InputError("Give device or device_map, not both.")

@@ -35,7 +35,7 @@ from metalocus.questions.grading import GRADERS, Grader, checked_grader
 from metalocus.questions.keys import identity_of
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
-from metalocus.questions.repeats import units_of
+from metalocus.questions.repeats import marks_of, units_of
 from metalocus.sites import checked_index, resid_post
 from metalocus.stats import seeded
 
@@ -47,6 +47,13 @@ class Cache:
     """Answers, labels and activations, a row for each question. Make one with `capture` or `Cache.open`.
 
     Indexing, `split`, `balanced` and `relabel` give views that share the activations.
+
+    Example:
+        >>> cache.resid(20).shape
+        torch.Size([120, 576])
+        >>> calibration, test = cache.split(0.75)
+        >>> len(test)
+        30
     """
 
     def __init__(self, rows: Rows, questions: Sequence[Question], labels: Labels | None = None) -> None:
@@ -237,7 +244,16 @@ class Cache:
 
     @cached_property
     def identities(self) -> np.ndarray:
+        if self._whole is not None:
+            return self._whole.identities[self._places]
         return np.array([identity_of(question, self.prompt) for question in self._questions], dtype=object)
+
+    @cached_property
+    def marks(self) -> list[list[int]]:
+        """For each question, hashes that its rewordings share."""
+        if self._whole is not None:
+            return [self._whole.marks[place] for place in self._places]
+        return [marks_of(question, self.prompt) for question in self._questions]
 
     @cached_property
     def units(self) -> Int[np.ndarray, " question"]:
@@ -290,9 +306,8 @@ class Cache:
 
     def _take(self, positions: Int[np.ndarray, " chosen"]) -> "Cache":
         view = copy(self)
-        view.__dict__.pop("_frame", None)
-        view.__dict__.pop("identities", None)
-        view.__dict__.pop("units", None)
+        for name in ("_frame", "identities", "marks", "units"):
+            view.__dict__.pop(name, None)
         view._whole, view._places = self if self._whole is None else self._whole, self._places[positions]
         view._questions = [self._questions[position] for position in positions]
         view._index, view._known, view._exact = self._index[positions], self._known[positions], self._exact[positions]

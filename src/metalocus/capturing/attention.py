@@ -1,6 +1,6 @@
 """Looking at attention heads on one question, or on two side by side."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from metalocus.console import printable
+from metalocus.console import Sentence
 from metalocus.engine.patterns import read_patterns
 from metalocus.engine.session import Session
 from metalocus.engine.tiles import attention_mass
@@ -20,11 +20,14 @@ from metalocus.errors import InputError, NotTestableError
 from metalocus.files import checked_path, write_atomically
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
+from metalocus.questions.question import Question
 from metalocus.sites import Site, checked_index
 from metalocus.text.ids import as_ids
 from metalocus.text.render import Tokens
-from metalocus.views.attention import Folded, last_token_figure
-from metalocus.views.display import page_html, result_html
+from metalocus.views.attention import Folded, HeadPicker, last_token_figure
+from metalocus.views.display import page_html
+from metalocus.views.parts import Chart, View
+from metalocus.views.result import FILE_KINDS, Shown
 
 Head = tuple[int, int]
 CHOSEN = 4
@@ -35,7 +38,7 @@ RANKINGS = ("most_local", "most_global", "most_different")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Attention:
+class Attention(Shown):
     """Whole patterns of a few heads. Only the views fold the shared prefix."""
 
     question: str
@@ -48,9 +51,10 @@ class Attention:
     """The second question, if there is one."""
     group: str | None = None
     """Which of a pair's two groups the question is of."""
+    caveats = ()
 
     @property
-    def frame(self) -> pd.DataFrame:
+    def frame(self) -> pd.DataFrame:  # type: ignore[override]
         """The last token's attention: a row for each question, head and token."""
         rows = [
             (self.question, *head, position, token, weight)
@@ -63,22 +67,22 @@ class Attention:
     def plot(self) -> Figure:
         return last_token_figure(self.folded())
 
-    def save(self, path: str | Path) -> None:
-        """Write both views to one HTML file that works offline."""
-        write_atomically(checked_path(path), page_html(self.question, self._repr_html_()).encode())
+    def save(self, path: str | Path, **options: Any) -> None:
+        """As for any result, except that a name with another ending gets HTML."""
+        if checked_path(path).suffix.lower().removeprefix(".") in FILE_KINDS:
+            return super().save(path, **options)
+        return write_atomically(checked_path(path), page_html(self.question, self.html()).encode())
 
-    def __str__(self) -> str:
+    @property
+    def finding(self) -> str:  # type: ignore[override]
         side = self.folded()[0]
         targets = ", ".join(
             f"{head} to “{side.tokens[row[-1].argmax()]}”" for head, row in zip(side.heads, side.patterns, strict=True)
         )
-        return printable(f"On “{self.question}”, the last token attends most, in each head (block.head): {targets}.")
+        return Sentence(f"On “{self.question}”, the last token attends most, in each head (block.head): {targets}.")
 
-    def __repr__(self) -> str:
-        return f"<Attention: {self}>"
-
-    def _repr_html_(self) -> str:
-        return result_html(str(self), self.plot(), (), self.folded())
+    def view(self) -> View:
+        return View(self.finding, [Chart.of(self.name, self.plot(), HeadPicker.of(self.folded()))])
 
     def folded(self) -> list[Folded]:
         names = [f"{layer}.{head}" for layer, head in self.heads]
@@ -100,6 +104,10 @@ def show_attention(model: Any, question: Any, heads: Any = None, *, prompt: Prom
             `"most_local"`, `"most_global"` or `"most_different"`, judged on these questions alone. By default, the
             four heads in which the last token attends most to the question's words.
         prompt: Pass `cache.prompt` to see what a cache saw.
+
+    Example:
+        >>> ml.show_attention(model, pairs[0], heads=[ml.Site("head", 20, 3)]).heads
+        [(20, 3)]
     """
     origin = getattr(question, "origin", None)
     with Session(model, origin.manifest.prompt if prompt is None and origin else prompt) as session:
@@ -139,14 +147,26 @@ def _check_size(session: Session, prompts: list[Tokens], n_heads: int) -> None:
             f"The prompt has {longest:,} tokens, and the limit of show_attention is {MAX_TOKENS:,}. "
             "Use a shorter question or prompt."
         )
-    drawn = n_heads * sum((len(tokens) - session.n_shared(tokens)) ** 2 for tokens in prompts)
-    held = n_heads * sum(len(tokens) ** 2 for tokens in prompts)
+    drawn, held = (n_heads * size for size in _sizes(session, prompts))
     for weights, limit in ((drawn, MAX_DRAWN), (held, MAX_HELD)):
         if weights > limit:
             raise NotTestableError(
                 f"{n_heads} heads on {longest:,} tokens make {weights:,} attention weights, and the limit of "
                 f"show_attention is {limit:,}. Name fewer heads, as in heads=[(0, 0)], or use a shorter question."
             )
+
+
+def most_heads(session: Session, questions: Sequence[Question], n_weights: int) -> int:
+    """How many heads' patterns on these questions make a view of that many weights, within the limits."""
+    drawn, held = _sizes(session, session.text.encode(questions))
+    return min(n_weights // drawn, MAX_HELD // held)
+
+
+def _sizes(session: Session, prompts: list[Tokens]) -> tuple[int, int]:
+    """One head's weights: as drawn, with the prefix folded, and whole."""
+    return sum((len(tokens) - session.n_shared(tokens)) ** 2 for tokens in prompts), sum(
+        len(tokens) ** 2 for tokens in prompts
+    )
 
 
 def _highest(session: Session, prompts: list[Tokens], ranking: str | None) -> list[Head]:

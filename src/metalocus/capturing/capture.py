@@ -72,6 +72,11 @@ def capture(
         grader: As in `grade`. A folder remembers it.
         hooks: More sites to keep, as `"blocks.3.hook_mlp_out"`, or `"hook_mlp_out"` for that of every block.
         token_budget: Tokens in a batch. More is faster on a GPU; fewer take less memory, and lose less to a kill.
+
+    Example:
+        >>> asked = ml.capture(model, [ml.Question("What is the capital of France?", ["Paris"])])
+        >>> asked.frame[["answer", "known"]].to_dict("records")
+        [{'answer': 'Paris', 'known': True}]
     """
     with session_in(path, model, prompt, checked_grader(grader), token_budget) as session:
         return capture_with(Workers(), session, as_questions(questions), path, max_new_tokens, hooks, grader)

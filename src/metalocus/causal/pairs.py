@@ -80,6 +80,11 @@ def make_pairs(cache: Cache, n: int | None = None, *, seed: int = 0) -> Pairs:
 
     Args:
         n: By default, up to 100.
+
+    Example:
+        >>> known, unknown = ml.make_pairs(cache, n=6)[0]
+        >>> known.category == unknown.category
+        True
     """
     pairs = find_pairs(cache, USUAL_PAIRS if n is None else checked_count(n, "n"), seed)
     if n is not None and len(pairs) < n:

@@ -55,6 +55,11 @@ def patch_sweep(
         prompt: Pairs from `make_pairs` bring their own.
         seed: Of the noise, the random directions and the tests.
         token_budget: As in `capture`.
+
+    Example:
+        >>> sweep = ml.patch_sweep(model, pairs, layers=[20, 26], alphas=[0, 1], controls=["unknown_donor"])
+        >>> sweep.tests[["layer", "condition"]].to_numpy().tolist()
+        [[20, 'known_donor'], [26, 'known_donor'], [20, 'unknown_donor'], [26, 'unknown_donor']]
     """
     pairs = as_pairs(pairs)
     with session_for(model, origins_of(pairs), prompt, token_budget) as session:

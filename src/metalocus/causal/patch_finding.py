@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from metalocus.analysis.result import blocks_in_words
 from metalocus.causal.scoring import ENTROPY, Scoring
 from metalocus.stats import LEVEL, Effect
 from metalocus.stats.recovery import ROUNDING
-from metalocus.views.interventions import PATCH
+from metalocus.views.interventions import PATCH, condition_in_words
+from metalocus.views.result import blocks_in_words
 
 MATCHED = "matched_unknown_donor"
 DONORS = ("unknown_donor", MATCHED)
@@ -88,14 +88,15 @@ def finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: floa
         f"At block {layer} and α = {alpha:g}, a {names[0]} donor {_on_metric(top, layer, outcome, names, scoring)}"
     ]
     if layer in outcome.falls and scoring is ENTROPY:
-        words.append(_against_controls(beaten(tests, layer)))
+        words.append(_against_controls(beaten(tests, layer), names))
     if not np.isnan(top["donor_wins"]):
         words.append(
-            f"The top token becomes the donor's in {top['donor_wins']:.0%} of pairs and stays the recipient's in "
+            f"Of the {top['telling_pairs']} pairs whose answers begin differently, the top token becomes the "
+            f"donor's in {top['donor_wins']:.0%} and stays the recipient's in "
             f"{top['recipient_wins']:.0%}" + (": the patch transplants the answer." if top["donor_wins"] > 0.5 else ".")
         )
     if len(patch) > 1:
-        words.append(_over_blocks(patch, outcome, scoring.noun))
+        words.append(_over_blocks(patch, outcome, scoring.noun, names))
     return " ".join(words)
 
 
@@ -117,26 +118,34 @@ def _on_metric(top: pd.Series, layer: int, outcome: Outcome, names: tuple[str, s
     if layer in outcome.falls:
         return f"lowers {noun} {levels} ({evidence})."
     if layer in outcome.rises:
-        return f"raises {noun} {levels} ({evidence}), and by more than {outcome.control} does."
+        return f"raises {noun} {levels} ({evidence}), and by more than {_a_control(outcome.control, names)} does."
     return (
         f"makes no detectable change to {noun} that another donor would not: it goes {levels} ({evidence}), "
-        f"which is not shown to go beyond {outcome.control}."
+        f"which is not shown to go beyond {_a_control(outcome.control, names)}."
     )
 
 
-def _against_controls(beats: dict[str, bool]) -> str:
-    won = ", ".join(name for name in beats if beats[name])
-    lost = ", ".join(name for name in beats if not beats[name])
+def _a_control(condition: str, names: tuple[str, str]) -> str:
+    return "noise" if condition == "noise" else f"the {condition_in_words(condition, names)}"
+
+
+def _against_controls(beats: dict[str, bool], names: tuple[str, str]) -> str:
+    won = ", ".join(_a_control(name, names) for name in beats if beats[name])
+    lost = ", ".join(_a_control(name, names) for name in beats if not beats[name])
     if not lost:
         return f"The fall goes beyond every control that ran ({won})."
     return f"The fall is not shown to go beyond {lost}" + (f", though it goes beyond {won}." if won else ".")
 
 
-def _over_blocks(patch: pd.DataFrame, outcome: Outcome, noun: str) -> str:
+def _over_blocks(patch: pd.DataFrame, outcome: Outcome, noun: str, names: tuple[str, str]) -> str:
     informative = patch[~patch["by_construction"]]
     moves = {"falls": outcome.falls, "rises": outcome.rises}
     shown = " and ".join(f"{verb} at {blocks_in_words(blocks)}" for verb, blocks in moves.items() if blocks)
-    effect = f"{noun} {shown}, beyond {outcome.control}" if shown else f"none is shown to matter for {noun}"
+    effect = (
+        f"{noun} {shown}, beyond {_a_control(str(outcome.control), names)}"
+        if shown
+        else f"none is shown to matter for {noun}"
+    )
     takeover = blocks_in_words(informative.index[informative["donor_wins"] > 0.5])
     words = f"Over {len(patch)} blocks, {effect}; the donor's answer takes over at {takeover}."
     if len(informative) < len(patch):

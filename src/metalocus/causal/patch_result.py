@@ -9,13 +9,14 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from scipy import stats
 
-from metalocus.analysis.result import Result
 from metalocus.causal.patch_finding import MATCHED, RIVALS, change_of, finding, headline, largest_change, rows_of
 from metalocus.causal.scoring import ENTROPY, Scoring
 from metalocus.errors import InputError
 from metalocus.stats import Effect, cell_means, paired_means, proportion_interval, ratio, seeded
 from metalocus.stats.recovery import ROUNDING
-from metalocus.views.interventions import PATCH, patch_curves_figure, patch_map_figure
+from metalocus.views.interventions import PATCH, condition_in_words, patch_curves_figure, patch_map_figure
+from metalocus.views.parts import Chart, View
+from metalocus.views.result import Result
 
 CONTROLS = ("noise", "unknown_donor", "matched_unknown_donor", "random_direction", "reverse", "norm_only")
 
@@ -38,17 +39,23 @@ class PatchSweep(Result):
     """The controls that these pairs could not supply."""
     notes: tuple[str, ...]
     _scoring: Scoring
+    _names: tuple[str, str]
 
     def plot(self, layer: int | None = None) -> Figure:
         """One block's curves and controls; for several blocks, unless `layer` picks one, the map of all."""
         layers = self.tests["layer"].unique().tolist()
         if layer is None and len(layers) > 1:
-            return patch_map_figure(self.curves, self.tests, self._scoring.axis_title)
+            return patch_map_figure(self.curves, self.tests, self._scoring.axis_title, self._names)
         layer = self.layer if layer is None else layer
         if layer not in layers:
             raise InputError(f"Layer {layer!r} was not patched. Choose from {layers}.")
         rows, curves, tests = (table[table["layer"] == layer] for table in (self.frame, self.curves, self.tests))
-        return patch_curves_figure(rows, curves, tests, self.pairs, self._scoring.axis_title)
+        return patch_curves_figure(rows, curves, tests, self.pairs, self._scoring.axis_title, self._names)
+
+    def view(self) -> View:
+        layers = self.tests["layer"].unique().tolist()
+        by_block = {f"block {layer}": self.plot(layer) for layer in layers if len(layers) > 1}
+        return View(self.finding, [Chart(self.name, {"all patched blocks": self.plot()} | by_block)], self.caveats)
 
 
 def summarise(
@@ -103,14 +110,13 @@ def summarise(
         f"Wilcoxon p = {top['wilcoxon_p']:.2g}. The first two are descriptive: a smooth curve is monotone "
         "with no effect too.",
     ]
-    if unavailable:
-        caveats.append(
-            f"These pairs could not supply the control{'s' * (len(unavailable) > 1)} {', '.join(unavailable)}."
-        )
+    caveats = caveats if np.isfinite(top["spearman"]) else [f"The mean curve at block {layer} is flat."]
+    if lacking := ", ".join(condition_in_words(name, names) for name in unavailable):
+        caveats.append(f"These pairs could not supply the control{'s' * (len(unavailable) > 1)}: {lacking}.")
     if len(gap):
         caveats.append(
-            f"{len(gap)} of {len(pairs)} pairs have an entropy-matched {names[1]} donor, whose entropy differs from "
-            f"the {names[0]} donor's by {gap.mean():+.2f} nats on average."
+            f"{len(gap)} of {frame['pair'].nunique()} pairs have an equally sure {names[1]} donor, whose entropy "
+            f"differs from the {names[0]} donor's by {gap.mean():+.2f} nats on average."
         )
     return PatchSweep(
         frame=frame,
@@ -122,6 +128,7 @@ def summarise(
         layer=layer,
         effect=change_of(top, scoring),
         _scoring=scoring,
+        _names=names,
         unavailable=unavailable,
         notes=tuple(notes),
     )
@@ -152,6 +159,7 @@ def _describe(rows: pd.DataFrame, seed: int) -> dict[str, float]:
         shares = ratio(hits, len(telling)), *proportion_interval(hits, len(telling))
         wins |= {f"{side}_wins{end}": float(share) for end, share in zip(("", "_low", "_high"), shares, strict=True)}
     return wins | {
+        "telling_pairs": len(telling),
         "entropy": last["entropy"].mean(),
         "baseline_entropy": last["baseline_entropy"].mean(),
         **{name: last[name].mean() for name in ("value", "baseline") if name in last},

@@ -49,6 +49,11 @@ def steer_sweep(
         questions: A `Cache`, which brings its prompt, or anything that `capture` takes.
         direction: From `Cache.direction`, a probe or you. Fit it on other questions than these.
         n_random: Random directions of equal length. Each costs as much as yours; the test needs at least 2.
+
+    Example:
+        >>> fit, test = cache.split(112)
+        >>> ml.steer_sweep(model, test, fit.direction(20), 20, strengths=[-2, 2], n_random=2).effect.value < 0
+        True
     """
     cache = questions if isinstance(questions, Cache) else None
     asked = as_questions(questions if cache is None else cache.questions)

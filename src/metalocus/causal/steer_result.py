@@ -8,10 +8,10 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from scipy import stats
 
-from metalocus.analysis.result import Result
 from metalocus.stats import LEVEL, Effect, Units, cell_means, paired_means
 from metalocus.stats.recovery import ROUNDING
 from metalocus.views.interventions import steer_figure
+from metalocus.views.result import Result
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -51,6 +51,11 @@ def trace(
         seed: Of the intervals and tests.
         check: How many of an attribution's largest cells are also patched exactly.
         token_budget: As in `capture`.
+
+    Example:
+        >>> heads = ml.trace(model, pairs, "head", layers=[22, 23], metric="logit_diff")
+        >>> len(heads.cells), heads.top(1)[0].layer
+        (18, 23)
     """
     sides = as_sides(pairs)
     with session_for(model, origins_of(sides), prompt, token_budget) as session:

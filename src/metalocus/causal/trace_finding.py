@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from metalocus.analysis.result import blocks_in_words
 from metalocus.causal.patch_finding import FEWEST_PAIRS
 from metalocus.causal.scoring import Scoring, left_out_note
 from metalocus.causal.spots import Position
@@ -12,6 +11,7 @@ from metalocus.causal.trace_data import TraceData
 from metalocus.sites import COMPONENTS, Site
 from metalocus.stats import LEVEL, Effect, Units, paired_means
 from metalocus.stats.recovery import ROUNDING
+from metalocus.views.result import blocks_in_words
 
 NAMED = 5
 LARGE, MOST = 0.1, 0.5  # shares of the gap

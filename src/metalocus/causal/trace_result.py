@@ -6,7 +6,6 @@ from functools import cached_property
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.result import Shown
 from metalocus.causal.scoring import CUSTOM, SCORINGS
 from metalocus.causal.spots import Position
 from metalocus.causal.trace_data import TraceData
@@ -16,8 +15,11 @@ from metalocus.errors import InputError, checked_count
 from metalocus.sites import COMPONENTS, Site
 from metalocus.stats import Effect
 from metalocus.views.attention import Folded, HeadPicker
-from metalocus.views.display import result_html
-from metalocus.views.traces import trace_figure
+from metalocus.views.parts import Chart, View
+from metalocus.views.result import Shown
+from metalocus.views.traces import position_label, trace_figure
+
+MOST_CHOICES = 24  # positions that a page offers one by one
 
 
 class Trace(Shown):
@@ -90,5 +92,12 @@ class Trace(Shown):
         first = self.top(1)[0]
         return HeadPicker(self.patterns, f"{first.layer}.{first.unit}") if self.patterns else None
 
-    def html(self) -> str:
-        return result_html(self.finding, self.plot(), self.caveats, picker=self.picker)
+    @property
+    def name(self) -> str:
+        return f"trace-{self.data.component.replace('_', '-')}"
+
+    def view(self) -> View:
+        figures, positions = {"each one's strongest token": self.plot()}, self.data.positions
+        if self.data.component in ("head", "neuron") and 1 < len(positions) <= MOST_CHOICES:
+            figures |= {position_label(position, None): self.plot(position) for position in positions}
+        return View(self.finding, [Chart(self.name, figures, self.picker)], self.caveats)

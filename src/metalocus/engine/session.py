@@ -169,7 +169,12 @@ class Session:
 
 
 def to_tokens(model: Any, question: str | Question, prompt: Prompt | None = None) -> Int[Tensor, "1 pos"]:
-    """The exact input that metalocus gives `model` for `question`."""
+    """The exact input that metalocus gives `model` for `question`.
+
+    Example:
+        >>> model.tokenizer.decode(ml.to_tokens(model, "Why?", ml.Prompt("Q: {question}", chat=False))[0])
+        'Q: Why?'
+    """
     with Session(model, prompt) as session:
         (tokens,) = session.text.encode(as_questions([question]))
     return torch.from_numpy(tokens).long()[None].to(session.backend.device)

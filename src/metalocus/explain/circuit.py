@@ -54,6 +54,11 @@ def find_circuit(
         method: How single sites are ranked: by default `"attribution"` for neurons, and else `"patch"`. Sets are
             always patched exactly.
         n_random: Random sets of the same size and blocks. With fewer than 19, none can be beaten at p = 0.05.
+
+    Example:
+        >>> circuit = ml.find_circuit(model, pairs, "attn_out", layers=range(22, 30), metric="logit_diff", n_random=2)
+        >>> circuit.recovered > 0.5
+        True
     """
     components = list(dict.fromkeys(map(str, component))) if isinstance(component, list | tuple) else [component]
     if not components:

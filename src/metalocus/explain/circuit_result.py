@@ -7,7 +7,6 @@ import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.result import Result
 from metalocus.causal.scoring import Scoring
 from metalocus.causal.trace_finding import gap_test
 from metalocus.explain.controls import rank_p
@@ -15,6 +14,7 @@ from metalocus.sites import Site
 from metalocus.stats import LEVEL, Effect
 from metalocus.stats.recovery import recovery
 from metalocus.views.explanations import circuit_figure
+from metalocus.views.result import Result
 
 NAMED = 12
 GAP_LEVEL = 0.01  # stricter than usual: any chance gap has a "circuit" that carries it

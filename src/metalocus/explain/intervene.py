@@ -50,6 +50,11 @@ def ablate(
     """Replace `sites` by their mean or by zero, and see what becomes of entropy, accuracy and the answers.
 
     This is `generate(model, questions, ablate=sites)`, which explains the options.
+
+    Example:
+        >>> result = ml.ablate(model, cache[:4], [ml.Site("head", 29, 0)], max_new_tokens=2, n_random=0)
+        >>> result.frame[["entropy", "baseline_entropy"]].shape
+        (4, 2)
     """
     return generate(
         model,
@@ -93,6 +98,11 @@ def generate(
         n_random: How often to repeat it all with random sites, and random directions of equal length. Each costs as
             much as yours; with fewer than 19, the finding can claim nothing.
         token_budget: As in `capture`.
+
+    Example:
+        >>> doubt = {ml.Site("resid_post", 20): -2 * cache.direction(20)}
+        >>> ml.generate(model, ["What is the capital of France?"], steer=doubt, n_random=0).effect.value > 0
+        True
     """
     if not isinstance(how, str) or how not in ("mean", "zero"):
         raise InputError(f"how must be 'mean' or 'zero', not {how!r}.")

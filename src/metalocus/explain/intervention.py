@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.result import Result
 from metalocus.explain.controls import rank_p
 from metalocus.questions.question import Question
 from metalocus.questions.repeats import units_of
 from metalocus.sites import Site
 from metalocus.stats import LEVEL, Effect, paired_means
 from metalocus.stats.recovery import ROUNDING
-from metalocus.views.display import result_html
 from metalocus.views.explanations import intervention_figure
+from metalocus.views.parts import Table, View
+from metalocus.views.result import Result
 
 READINGS = ["entropy", "answer", "known"]
 NAMED = 4
@@ -38,10 +38,11 @@ class Intervention(Result):
     def plot(self) -> Figure:
         return intervention_figure(self.frame, self.effects)
 
-    def html(self) -> str:
+    def view(self) -> View:
         shown = self.frame.sort_values("changed", ascending=False, kind="stable").head(SHOWN)
         table = shown[["question", "baseline_answer", "answer", "baseline_entropy", "entropy"]]
-        return result_html(self.finding, self.plot(), self.caveats, table=table)
+        headings = ["question", "answer before", "answer after", "entropy before", "entropy after"]
+        return replace(super().view(), table=Table("answers", table.set_axis(headings, axis=1)))
 
 
 def summarise(

@@ -12,7 +12,6 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from metalocus.analysis.groups import Groups, checked_r, effect_of
-from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.cache.cache import Cache
 from metalocus.capturing.capture import capture
 from metalocus.engine.metrics import Logits, entropy_of, in_pieces, log_probabilities, padded_ids, top_token
@@ -21,6 +20,7 @@ from metalocus.errors import InputError, NotTestableError
 from metalocus.questions.prompt import Prompt
 from metalocus.stats import LEVEL, cell_means
 from metalocus.views.explanations import lens_figure
+from metalocus.views.result import Result, blocks_in_words
 
 ROWS_AT_ONCE = 256
 
@@ -45,6 +45,11 @@ def logit_lens(model: Any, cache_or_questions: Any, *, prompt: Prompt | None = N
         cache_or_questions: Given a `Cache`, no block is run again. Questions are captured first.
         prompt: For questions; a cache brings its own.
         seed: Of the test over blocks.
+
+    Example:
+        >>> lens = ml.logit_lens(model, cache[:8]).frame
+        >>> lens.query("layer == 29")["top_token"].tolist() == cache[:8].frame["first_token"].tolist()
+        True
     """
     if isinstance(cache_or_questions, Cache) and prompt not in (None, cache_or_questions.prompt):
         raise InputError("The cache was made with another prompt. Leave prompt out, or pass the questions.")

@@ -10,7 +10,6 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from metalocus.analysis.result import Result
 from metalocus.backends.backend import Backend
 from metalocus.backends.norms import Norm
 from metalocus.cache.cache import Cache
@@ -24,6 +23,7 @@ from metalocus.questions.prompt import Prompt
 from metalocus.sites import FINAL_NORM, Site, hook_name, resid_post
 from metalocus.stats import LEVEL, percentile_interval, ratio, resamples, seeded
 from metalocus.views.explanations import neurons_figure
+from metalocus.views.result import Result
 
 ROWS_AT_ONCE = 256
 
@@ -63,6 +63,10 @@ def confidence_neurons(
         questions: Adds the frozen-norm test, at the last prompt token: a `Cache`, or anything that `capture` takes.
         k: How many of the likeliest neurons to test, alone and together.
         n_random: Random sets of as many neurons. With fewer than 19, the finding can claim nothing.
+
+    Example:
+        >>> print(*ml.confidence_neurons(model).top(2))
+        L29N684 L29N78
     """
     k, n_random, rng = checked_count(k, "k"), checked_count(n_random, "n_random", least=0), seeded(seed)
     made = [questions.manifest] if isinstance(questions, Cache) else []

@@ -36,6 +36,12 @@ def grade(question: Question, answer: str, grader: str | Grader | None = None) -
             `"number"` compares the number that it arrives at, and `"choice"` the choice that it picks. A function
             `grader(question, answer)` returns `True`, `False` or `None`. Left out, it is `"choice"` for a question
             with choices, and otherwise `"alias"`.
+
+    Example:
+        >>> ml.grade(ml.Question("What is the capital of Peru?", ["Lima"]), "It is Lima, not Cusco.")
+        True
+        >>> ml.grade(ml.Question("What is 6 times 7?", ["42"]), "6 * 7 = 42, and not 41. The answer is 42.", "number")
+        True
     """
     if not isinstance(question, Question):
         raise InputError(f"Pass ml.Question(text, gold_answers) as the question, not {reprlib.repr(question)}.")

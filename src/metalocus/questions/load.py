@@ -77,6 +77,11 @@ def load_questions(
         known: The column of ready labels. It is read only when named.
         encoding: For text that is not UTF-8, UTF-16 or Windows-1252.
         sheet: The sheet of a workbook that has several.
+
+    Example:
+        >>> rows = [{"query": "Who wrote Emma?", "gold": ["Jane Austen", "Austen"]}]
+        >>> ml.load_questions(rows)[0].aliases
+        ('Jane Austen', 'Austen')
     """
     if limit is not None and (not isinstance(limit, Integral) or isinstance(limit, bool) or limit < 1):
         raise InputError(f"limit must be a whole number of at least 1, or None for all questions, not {limit!r}.")

@@ -28,6 +28,10 @@ class Prompt:
         chat: Whether to use the tokenizer's chat template; `None` uses it if there is one.
         thinking: Let a thinking model think, and keep its thought apart from its answer.
         text_only: Show the question's text and nothing else, as files of format 1 were made.
+
+    Example:
+        >>> ml.Prompt("{context} Q: {question}").fill(ml.Question("Who won?", context="Ana won."))
+        'Ana won. Q: Who won?'
     """
 
     template: str = SLOT

@@ -36,6 +36,10 @@ class Question:
         choices: Texts, which are shown with letters. An alias may be the right one's text or its letter.
         response: An answer written elsewhere. It is scored in place of the model's own.
         known: A ready label, which stands in place of a grader's.
+
+    Example:
+        >>> ml.Question("Which is a metal?", ["B"], choices=["Neon", "Tin"]).gold_answers()
+        ['B', 'Tin']
     """
 
     text: str

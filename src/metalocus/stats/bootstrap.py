@@ -29,17 +29,20 @@ def resamples(n: int, *, units: Units | None = None, seed: int = 0) -> Iterator[
 def weighted_r(
     values: Float[np.ndarray, " question"], known: Known, weights: Weights, strata: Strata | None = None
 ) -> Float[np.ndarray, " resample"]:
-    """`r_within` of each resample; NaN for one that lacks a label."""
-    (values,) = settled(values[:, None])
+    """`r_within` of each resample, whose weights are whole numbers; NaN for one that lacks a label."""
+    (values,), counts = settled(values[:, None]), weights.astype(np.int32)
     unknown_larger, pairs = np.zeros((2, len(weights)))
     for rows in [np.arange(len(known))] if strata is None else members(strata):
         rows = rows[np.argsort(values[rows], kind="stable")]
-        distinct = np.flatnonzero(np.diff(values[rows], prepend=-np.inf))
-        known_at = np.add.reduceat(weights[:, rows] * known[rows], distinct, axis=1)
-        unknown_at = np.add.reduceat(weights[:, rows] * ~known[rows], distinct, axis=1)
-        known_below = known_at.cumsum(axis=1) - known_at / 2  # a tie counts half
-        n1, n2 = known_at.sum(axis=1), unknown_at.sum(axis=1)
-        unknown_larger += (unknown_at * known_below).sum(axis=1) / (n1 + n2 + 1)
+        first, second = rows[known[rows]], rows[~known[rows]]
+        known_below = np.zeros((len(weights), len(first) + 1), dtype=np.int32)
+        np.cumsum(counts.take(first, axis=1), axis=1, out=known_below[:, 1:])
+        unknown = counts.take(second, axis=1)
+        # A tie counts half, so this is the mean of the Known questions below a value and of those up to it.
+        below, up_to = (np.searchsorted(values[first], values[second], side=side) for side in ("left", "right"))
+        twice_beaten = known_below.take(below, axis=1) + known_below.take(up_to, axis=1)
+        n1, n2 = known_below[:, -1].astype(float), unknown.sum(axis=1, dtype=float)
+        unknown_larger += np.einsum("rq,rq->r", unknown, twice_beaten, dtype=np.int64) / 2 / (n1 + n2 + 1)
         pairs += n1 * n2 / (n1 + n2 + 1)
     return 2 * ratio(unknown_larger, pairs) - 1
 

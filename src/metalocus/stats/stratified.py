@@ -13,6 +13,7 @@ from metalocus.stats.ranks import Known, Strata, Units, Values, members, settled
 
 PERMUTATIONS = 1999
 MOST_TURNS = 16
+LARGEST_SHARE = 2e-3  # of a total's variance that one question may hold, for the total to count as normal
 NOTHING_LEFT = 1e-5  # of a rank score, which runs from −0.5 to 0.5
 
 
@@ -116,9 +117,17 @@ class _Layout:
         return np.stack([r, low, high, total / self._spread(scores)])
 
     def largest_permuted(self, scores: np.ndarray, seed: int) -> Float[np.ndarray, " permutation"]:
-        """The largest |z| of any column, for each permutation of the labels within strata."""
+        """The largest |z| of any column, for each permutation of the labels within strata.
+
+        From about 6,000 questions on, the permuted totals are jointly normal, and are drawn as such.
+        """
         rng, largest = seeded(seed), []
-        spread, scores = self._spread(scores), scores.astype(np.float32)
+        spread = self._spread(scores)
+        if (np.abs(scores).max(axis=1) / spread).max() ** 2 <= LARGEST_SHARE:
+            standard = scores * np.sqrt(self._label_variance) / spread[:, None]
+            z = rng.multivariate_normal(np.zeros(len(scores)), standard @ standard.T, PERMUTATIONS, method="eigh")
+            return np.abs(z).max(axis=1)
+        scores = scores.astype(np.float32)
         for count in chunks(PERMUTATIONS, len(self.rows)):
             labels = np.tile(self.unknown.astype(np.float32), (count, 1))
             for stratum in np.split(labels, self.starts[1:], axis=1):
@@ -128,6 +137,10 @@ class _Layout:
 
     def _spread(self, scores: np.ndarray) -> Float[np.ndarray, " column"]:
         """The standard deviation of the Unknown rows' total under permutation; 1 for a constant column."""
-        share = self.n_known * (self.sizes - self.n_known) / (self.sizes * (self.sizes - 1.0))
-        variance = np.einsum("cr,cr,r->c", scores, scores, np.repeat(share, self.sizes))
+        variance = np.einsum("cr,cr,r->c", scores, scores, self._label_variance)
         return np.sqrt(np.where(variance > 0, variance, 1))
+
+    @property
+    def _label_variance(self) -> Float[np.ndarray, " row"]:
+        by_stratum = self.n_known * (self.sizes - self.n_known) / (self.sizes * (self.sizes - 1.0))
+        return np.repeat(by_stratum, self.sizes)

@@ -8,7 +8,6 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from metalocus.analysis.groups import RIVALS, Groups, checked_cache
-from metalocus.analysis.result import Result, blocks_in_words
 from metalocus.analysis.variance import VarianceSweep, variance_sweep
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError, NotTestableError, warn
@@ -16,6 +15,7 @@ from metalocus.questions.keys import setting_of
 from metalocus.sites import resid_post
 from metalocus.stats import LEVEL, Effect, Weights, percentile_interval, resamples, weighted_r
 from metalocus.views.depth import comparison_figure
+from metalocus.views.result import Result, blocks_in_words
 
 PAIRED = ["name", "measure", "depth", "reference_layer", "layer", "difference", "low", "high"]
 
@@ -36,7 +36,13 @@ class Comparison(Result):
 
 
 def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
-    """Compare caches by name, as in `{"base": cache, "tuned": other}`. The first is the reference."""
+    """Compare caches by name, as in `{"base": cache, "tuned": other}`. The first is the reference.
+
+    Example:
+        >>> first, second = cache.split(0.5)
+        >>> ml.compare({"first": first, "second": second}).summary["name"].tolist()
+        ['first', 'second']
+    """
     if not isinstance(caches, Mapping) or len(caches) < 2:
         raise InputError("compare takes two or more caches by name, as in {'base': cache, 'tuned': other}.")
     sweeps, summary, words = [], [], []

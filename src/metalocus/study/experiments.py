@@ -33,6 +33,12 @@ class Observations:
     abstainers: dict[str, Abstainer]
     papers_gate: Evaluation | str
     """`or_gate` at the best F1, whatever target the abstainers were given."""
+    target: str | None = None
+    """That target, in words."""
+
+    @property
+    def evaluations(self) -> dict[str, Evaluation]:
+        return {method: result for method, result in self.abstention.items() if not isinstance(result, str)}
 
 
 def attempt(experiment: Callable[[], T]) -> T | str:
@@ -57,13 +63,23 @@ def observe(cache: Cache, *, seed: int, coverage: float | None = None, risk: flo
         except NotTestableError as error:
             raise NotTestableError(f"Half of the questions fit an abstainer, and half test it. {error}") from None
 
+    abstention = {method: attempt(partial(abstain, method)) for method in METHODS}
+    target = next(
+        (
+            f"a {name} of {100 * share:g}%"
+            for name, share in (("coverage", coverage), ("risk", risk))
+            if share is not None
+        ),
+        None,
+    )
     return Observations(
         entropy=attempt(lambda: entropy_test(cache)),
         locality=attempt(lambda: head_locality(cache, seed=seed)),
         variance=attempt(lambda: variance_sweep(cache, seed=seed)),
         probes=attempt(lambda: probe_sweep(cache, seed=seed)),
         tokens=attempt(lambda: token_sweep(cache, seed=seed)),
-        abstention={method: attempt(partial(abstain, method)) for method in METHODS},
+        abstention=abstention,
         abstainers=abstainers,
-        papers_gate=attempt(partial(abstain, "or_gate", as_asked=False)),
+        papers_gate=attempt(partial(abstain, "or_gate", as_asked=False)) if target else abstention["or_gate"],
+        target=target,
     )

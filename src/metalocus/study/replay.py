@@ -14,11 +14,12 @@ import pandas as pd
 
 from metalocus.analysis.locality import head_locality
 from metalocus.cache.cache import NAMES, Cache
-from metalocus.capturing.attention import show_attention
+from metalocus.capturing.attention import CHOSEN, most_heads, show_attention
 from metalocus.causal.options import session_for
 from metalocus.causal.pairs import Pairs, find_pairs
 from metalocus.causal.patch import ALPHAS, patch_with
 from metalocus.causal.patch_result import CONTROLS, PatchSweep, summarise
+from metalocus.causal.patterns import MOST_WEIGHTS
 from metalocus.causal.trace_result import Trace
 from metalocus.engine.session import Session
 from metalocus.errors import warn
@@ -55,11 +56,17 @@ def _unpack_patch(frame: pd.DataFrame, about: Any, seed: int) -> PatchSweep:
 
 
 def _pack_heads(heads: list[Folded]) -> tuple[pd.DataFrame, Any]:
-    return pd.DataFrame(), [asdict(side) | {"patterns": side.patterns.round(4).tolist()} for side in heads]
+    weights = [side.patterns.round(4).ravel().astype(np.float32) for side in heads]
+    return pd.DataFrame({"weights": weights}), [asdict(side) | {"patterns": None} for side in heads]
 
 
-def _unpack_heads(_frame: pd.DataFrame, about: Any, _seed: int) -> list[Folded]:
-    return [Folded(side["question"], side["tokens"], side["heads"], np.array(side["patterns"])) for side in about]
+def _unpack_heads(frame: pd.DataFrame, about: Any, _seed: int) -> list[Folded]:
+    """Format 1 kept the weights of its four heads beside their names."""
+    sides = []
+    for number, side in enumerate(about):
+        weights, n = side["patterns"] or frame["weights"][number], len(side["tokens"])
+        sides.append(Folded(side["question"], side["tokens"], side["heads"], np.reshape(weights, (-1, n, n))))
+    return sides
 
 
 STAGES = {
@@ -98,8 +105,9 @@ def intervene(
         if not workers.leads:
             return []
         locality = attempt(lambda: head_locality(cache, seed=seed))
-        chosen = None if isinstance(locality, str) else locality.most_different
         shown = cache.questions[:1] if isinstance(found, str) else min(found, key=lambda p: sum(len(q.text) for q in p))
+        n_heads = max(CHOSEN, most_heads(session, shown, MOST_WEIGHTS))
+        chosen = None if isinstance(locality, str) else locality.by_difference[:n_heads]
         view = attempt(lambda: show_attention(model, shown, chosen, prompt=cache.prompt))
         if isinstance(view, str):
             warn(f"The report has no attention patterns. {view}")

@@ -1,29 +1,25 @@
-"""The study as one HTML page and as `results.json`."""
+"""A finished study, and its `results.json`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from plotly.graph_objects import Figure
 
-from metalocus.abstain.evaluation import Evaluation
 from metalocus.analysis.groups import checked_cache
-from metalocus.analysis.result import Shown
 from metalocus.cache.cache import Cache
 from metalocus.causal.pairs import USUAL_PAIRS, as_pairs
 from metalocus.errors import InputError, checked_count
 from metalocus.files import checked_path, write_atomically
 from metalocus.questions.keys import key_of
 from metalocus.study.experiments import Observations, observe
+from metalocus.study.page import methods_table, report_html
 from metalocus.study.replay import Replay, intervene
 from metalocus.study.verdicts import Claim, judge
-from metalocus.views.abstention import abstention_figure, reliability_figure
-from metalocus.views.attention import HeadPicker, last_token_figure
-from metalocus.views.display import render
+from metalocus.views.result import Shown
 from metalocus.workers import Workers
 
 FORMAT = 2
@@ -35,6 +31,10 @@ def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = No
     Args:
         model: Adds patching, traces and attention heads. Without it, the fifth claim is not testable.
         pairs: To patch; by default, `make_pairs(cache)`.
+
+    Example:
+        >>> ml.report(cache, folder / "report.html").name
+        'report.html'
     """
     checked_cache(cache)
     path, seed = checked_path(path), checked_count(seed, "seed", least=0)
@@ -51,17 +51,6 @@ def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = No
 
 
 @dataclass(frozen=True)
-class Section:
-    id: str
-    title: str
-    finding: str
-    figures: Sequence[Figure] = ()
-    caveats: Sequence[str] = ()
-    table: pd.DataFrame | None = None
-    picker: HeadPicker | None = None
-
-
-@dataclass(frozen=True)
 class Study:
     cache: Cache
     seen: Observations
@@ -70,55 +59,19 @@ class Study:
 
     @property
     def claims(self) -> list[Claim]:
-        return judge(self.seen, self.replay.patch)
+        return judge(self.seen, self.replay.patch, self.cache.names)
 
     @property
     def methods(self) -> pd.DataFrame:
-        """The abstainers side by side, in words and numbers for a reader."""
-        rows = [
-            {
-                "method": method,
-                "AUROC": str(result.effect("auroc")).partition("= ")[2],
-                "over entropy": str(result.effect("auroc_over_entropy")).partition("= ")[2],
-                **{name: round(getattr(result, name), 3) for name in ("coverage", "accuracy", "precision", "recall")},
-            }
-            for method, result in self._evaluations.items()
-        ]
-        return pd.DataFrame(rows)
+        return methods_table(self.seen.evaluations)
 
     def write_page(self, path: Path) -> None:
-        seen, frame, names, heads = self.seen, self.cache.frame, self.cache.names, self.replay.heads
-        table = frame[["question", "category", "answer", "gold"]].fillna("").reset_index()
-        table["group"] = frame["known"].astype(object).map({True: names[0], False: names[1]}).fillna("")
-        table["entropy"] = frame["entropy"].map("{:.3f}".format)
-        sections = [
-            _section("entropy", "1. Entropy", seen.entropy),
-            _section("locality", "2. Head locality", seen.locality),
-            _section("variance", "3. The variance locus", seen.variance),
-            _section("probes", "Linear probes", seen.probes),
-            _section("tokens", "Along the answer", seen.tokens),
-            self._abstention(),
-            _section("patching", "5. Patching", self.replay.patch),
-            _section("stream", "Where the effect travels", self.replay.stream),
-            _section("carriers", "The heads that carry it", self.replay.carriers),
-        ]
-        page = render(
-            "report.html",
-            title=f"Does {Path(self.cache.manifest.model).name} know when it does not know?",
-            summary=str(self.cache),
-            names=names,
-            claims=self.claims,
-            sections=sections,
-            heads=heads,
-            last_token=last_token_figure(heads) if heads else None,
-            questions=table.to_numpy().tolist(),
-            run={
-                name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-                for name, value in self._run().items()
-                if value not in (None, [])
-            },
-        )
-        write_atomically(path, page.encode())
+        run = {
+            name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for name, value in self._run().items()
+            if value not in (None, [], ())
+        }
+        write_atomically(path, report_html(self.cache, self.seen, self.replay, self.claims, run).encode())
 
     def write_results(self, path: Path, files: Mapping[str, str]) -> None:
         """`files` has a hash of each of the run's other files."""
@@ -144,32 +97,6 @@ class Study:
         strict = json.loads(json.dumps(results), parse_constant=lambda _: None)  # NaN is not JSON
         write_atomically(path, json.dumps(strict, indent=1, ensure_ascii=False).encode())
 
-    @property
-    def _evaluations(self) -> dict[str, Evaluation]:
-        return {method: result for method, result in self.seen.abstention.items() if not isinstance(result, str)}
-
-    def _abstention(self) -> Section:
-        results, paper = self._evaluations, self.seen.abstention["or_gate"]
-        if isinstance(paper, str):
-            return Section("abstention", "4. Abstention", f"Not testable. {paper}")
-        curves = {
-            score: rows for result in results.values() for score, rows in result.curves.groupby("score", sort=False)
-        }
-        figures = [
-            abstention_figure(pd.concat(curves.values()), {method: result.frame for method, result in results.items()})
-        ]
-        if bins := {method: result.reliability for method, result in results.items() if result.reliability is not None}:
-            figures.append(reliability_figure(bins))
-        others = [result if isinstance(result, str) else result.caveats[0] for result in self.seen.abstention.values()]
-        return Section(
-            "abstention",
-            "4. Abstention",
-            paper.finding,
-            figures,
-            list(dict.fromkeys([*others, *paper.caveats])),
-            self.methods,
-        )
-
     def _run(self) -> dict[str, Any]:
         """All that it takes to repeat the run, and to tell whether a repeat had the same inputs."""
         return {**self.settings, **cache_record(self.cache), "analysed_by": f"metalocus {version('metalocus')}"}
@@ -189,12 +116,6 @@ def cache_record(cache: Cache) -> dict[str, Any]:
     made["sites"] = made["sites"][made["n_layers"] + 2 :]
     del made["format"], made["behaviour"], made["format1_shards"]  # of no use to a reader
     return counts | made
-
-
-def _section(id: str, title: str, result: Shown | str) -> Section:
-    if isinstance(result, str):
-        return Section(id, title, f"Not testable. {result}")
-    return Section(id, title, result.finding, [result.plot()], result.caveats, picker=getattr(result, "picker", None))
 
 
 def _record(result: Shown | str, *names: str) -> dict[str, Any]:

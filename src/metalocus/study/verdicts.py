@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from metalocus.abstain.evaluation import Evaluation, shown_gain
 from metalocus.analysis.entropy import EntropyTest
 from metalocus.analysis.locality import HeadLocality
 from metalocus.analysis.variance import VarianceSweep
+from metalocus.cache.cache import NAMES
 from metalocus.causal.patch_finding import FEWEST_PAIRS, MATCHED, Outcome, beaten
 from metalocus.causal.patch_result import PatchSweep
 from metalocus.stats import LEVEL, Effect
@@ -16,6 +17,30 @@ from metalocus.study.experiments import Observations
 
 HOLDS, REVERSED, NOT_DETECTED, NOT_TESTABLE = "holds", "reversed", "not detected", "not testable"
 MEDIUM = 0.3  # the |r| that a null result must rule out before "no difference" holds
+STANDINGS = {HOLDS: "as the paper claims", REVERSED: "against the paper's claim"}
+FOUND = {  # for each claim, in words: if it holds, if it is reversed, and its subject
+    "entropy": (
+        "Entropy is lower for {0} questions.",
+        "Entropy is higher for {0} questions.",
+        "A difference in entropy",
+    ),
+    "locality": (
+        "Attention is about as local in both groups.",
+        "Some heads attend more locally in one group.",
+        "A difference in attention's locality",
+    ),
+    "variance": (
+        "Variance parts the groups, and peaks higher for {0}.",
+        "Variance parts the groups, but peaks higher for {1}.",
+        "A difference in variance",
+    ),
+    "abstention": ("Abstaining raises accuracy.", "Abstaining lowers accuracy.", "A gain from abstaining"),
+    "patching": (
+        "Patching from {0} questions lowers entropy, beyond the controls.",
+        "Patching from {0} questions raises entropy.",
+        "An effect of patching beyond the controls",
+    ),
+}
 Judgement = tuple[str, Effect | None, str]
 
 
@@ -27,12 +52,28 @@ class Claim:
     effect: Effect | None
     reason: str
     paper: str
+    found: str = ""
+    """What was found, in words that need neither the claim nor the verdict."""
+
+    @property
+    def standing(self) -> str:
+        return STANDINGS.get(self.verdict, self.verdict)
 
     def __str__(self) -> str:
-        return f"{self.verdict.upper()}: {self.claim}\n  {self.reason}\n  The paper: {self.paper}"
+        return f"{self.found}\n  {self.reason}\n  {self.verdict.upper()}: {self.claim} (The paper: {self.paper})"
 
 
-def judge(seen: Observations, patch: PatchSweep | str) -> list[Claim]:
+def judge(seen: Observations, patch: PatchSweep | str, names: tuple[str, str] = NAMES) -> list[Claim]:
+    return [replace(claim, found=_found(claim, names)) for claim in _claims(seen, patch)]
+
+
+def _found(claim: Claim, names: tuple[str, str]) -> str:
+    holds, reversed_, subject = FOUND[claim.id]
+    otherwise = f"{subject} {'was not detected' if claim.verdict == NOT_DETECTED else 'could not be tested'}."
+    return {HOLDS: holds, REVERSED: reversed_}.get(claim.verdict, otherwise).format(*names)
+
+
+def _claims(seen: Observations, patch: PatchSweep | str) -> list[Claim]:
     return [
         _claim("entropy", "Entropy is lower when the model knows.", "r = 0.613, p = 6.56e-8", _entropy, seen.entropy),
         _claim(

@@ -3,13 +3,13 @@
 import gzip
 from base64 import b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
 
-from metalocus.views.style import SEQUENTIAL, literal, panels
+from metalocus.views.style import SEQUENTIAL, heatmap, literal, named_ticks, panels
 
 
 @dataclass(frozen=True)
@@ -31,21 +31,25 @@ class Folded:
             tokens = [tokens[0], f"[prompt×{shared - 1}]", *tokens[shared:]]
         return cls(question, tokens, heads, patterns)
 
-    def props(self) -> dict[str, object]:
-        """For circuitsvis's AttentionHeads, which, unlike its other components, writes tokens as text."""
-        return {
-            "attention": self.patterns.astype(float).round(3).tolist(),
-            "tokens": self.tokens,
-            "attentionHeadNames": self.heads,
-        }
+    def first(self, n: int) -> "Folded":
+        return replace(self, heads=self.heads[:n], patterns=self.patterns[:n])
 
 
 @dataclass(frozen=True)
 class HeadPicker:
-    """Many heads' patterns on two questions, of which a page shows the one that was last clicked."""
+    """Many heads' patterns on one question or two, of which a page shows the one that was last chosen."""
 
     sides: Sequence[Folded]
     first: str
+
+    @classmethod
+    def of(cls, sides: Sequence[Folded]) -> "HeadPicker":
+        return cls(sides, sides[0].heads[0])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        places = sorted(tuple(map(int, head.split("."))) for head in self.sides[0].heads)
+        return {f"{layer}.{head}": f"block {layer}, head {head}" for layer, head in places}
 
     def props(self) -> dict[str, object]:
         """Each weight is a byte, on a square-root scale so that small ones keep their detail."""
@@ -56,30 +60,32 @@ class HeadPicker:
             ).decode()
 
         sides = [{"tokens": side.tokens, "packed": packed(side.patterns)} for side in self.sides]
-        return {"heads": self.sides[0].heads, "first": self.first, "sides": sides}
+        return {"heads": self.sides[0].heads, "sides": sides}
 
 
 def last_token_figure(sides: Sequence[Folded]) -> go.Figure:
     titles = [literal(side.question if len(side.question) <= 70 else side.question[:69] + "…") for side in sides]
-    figure = panels(titles, height=230 + 26 * len(sides[0].heads), shared_yaxes=True, horizontal_spacing=0.03)
+    rows_height = 24 * len(sides[0].heads)
+    figure = panels(
+        titles, height=240 + rows_height, least_height=rows_height, shared_yaxes=True, horizontal_spacing=0.09
+    )
+    most = max(float(side.patterns[:, -1].max()) for side in sides)
     for col, side in enumerate(sides, 1):
-        labels = list(map(literal, side.tokens))
-        figure.add_heatmap(
-            z=side.patterns[:, -1],
+        labels, weights = list(map(literal, side.tokens)), side.patterns[:, -1]
+        heatmap(
+            figure,
+            {"colorscale": SEQUENTIAL, "cmin": 0, "cmax": most},
+            col=col,
+            z=weights,
+            x=list(range(len(labels))),
             y=[f"head {name}" for name in side.heads],
+            customdata=[[name] * len(labels) for name in side.heads],
             hovertext=[
-                [f"{label}<br>{weight:.3f}" for label, weight in zip(labels, row, strict=True)]
-                for row in side.patterns[:, -1]
+                [f"{label}<br>{weight:.3f}" for label, weight in zip(labels, row, strict=True)] for row in weights
             ],
             hoverinfo="text+y",
-            coloraxis="coloraxis",
             xgap=1,
             ygap=1,
-            row=1,
-            col=col,
         )
-        ticks = {"tickvals": list(range(len(labels))), "ticktext": labels, "tickangle": -60}
-        figure.update_xaxes(**ticks, title_text="Token that the last token attends to", col=col)
-    figure.update_yaxes(autorange="reversed")
-    bar = {"title": {"text": "Attention", "side": "right"}, "thickness": 12}
-    return figure.update_layout(coloraxis={"colorscale": SEQUENTIAL, "cmin": 0, "colorbar": bar})
+        figure.update_xaxes(**named_ticks(labels, tickangle=-60), title_text="Attention from the last token", col=col)
+    return figure.update_yaxes(autorange="reversed")

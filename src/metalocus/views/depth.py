@@ -24,7 +24,7 @@ from metalocus.views.style import (
     rule,
 )
 
-DEPTH_TITLE = "Block (in: embedding; out: final norm)"
+KINDS = {"attn_out": "attention's output", "mlp_out": "the MLP's output", "residual": "residual stream"}
 
 
 def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str]) -> go.Figure:
@@ -50,7 +50,7 @@ def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str
     for (kind, rows), colour in zip(_families(sites), cycle((INK, PURPLE, AMBER, SKY))):
         text = [
             f"{s.hook}<br>hf_index {'none' if pd.isna(s.hf_index) else s.hf_index}"
-            f"<br>adjusted p = {s.p_beyond_adjusted:.2g}"
+            + f"<br>adjusted p = {s.p_beyond_adjusted:.2g}" * pd.notna(s.p_beyond_adjusted)
             for s in rows.itertuples()
         ]
         marker = {"size": 7, "symbol": np.where(rows["passes"], "circle", "circle-open")}
@@ -59,7 +59,7 @@ def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str
             figure,
             rows["x"],
             rows["r_beyond"],
-            f"r beyond the rivals, {kind}",
+            f"r beyond the rivals: {kind}",
             colour,
             band=band,
             col=2,
@@ -81,11 +81,11 @@ def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str
         )
     for level in (0, 0.3, -0.3, 0.5, -0.5):
         rule(figure, level, col=2, dash="dash" if level else "solid")
-    axes(figure, DEPTH_TITLE, "Variance across d_model (log scale)")
-    axes(figure, DEPTH_TITLE, "Rank-biserial r (dashes: 0.3 and 0.5)", col=2)
+    axes(figure, _depth_title(sites), "Variance across d_model (log scale)")
+    axes(figure, _depth_title(sites), "Rank-biserial r (dashes: 0.3 and 0.5)", col=2)
     reach = max(0.58, 1.05 * np.nanmax(sites[["r", "r_within", "r_beyond_low", "r_beyond_high"]].abs().to_numpy()))
-    figure.update_yaxes(type="log", dtick=1, exponentformat="power", col=1).update_yaxes(range=[-reach, reach], col=2)
-    return _depth_ticks(figure, sites)
+    figure.update_yaxes(type="log", tickformat="~s", col=1).update_yaxes(range=[-reach, reach], col=2)
+    return figure.update_xaxes(range=[sites["x"].min() - 0.7, sites["x"].max() + 0.7])
 
 
 def probe_figure(sites: pd.DataFrame, entropy_auroc: float, rivals: pd.DataFrame) -> go.Figure:
@@ -101,7 +101,7 @@ def probe_figure(sites: pd.DataFrame, entropy_auroc: float, rivals: pd.DataFrame
                 figure,
                 rows["x"],
                 rows["auroc_within"],
-                f"probe, {kind}",
+                f"probe of {kind}",
                 colour,
                 band=band,
                 col=col,
@@ -112,15 +112,15 @@ def probe_figure(sites: pd.DataFrame, entropy_auroc: float, rivals: pd.DataFrame
         line(figure, rows["x"], rows["auroc_beyond"], "probe, beyond the rivals", INK, dash="dashdot", col=col)
         line(figure, rows["x"], rows["shuffled_auroc"], "shuffled labels", GREY, dash="dot", col=col)
         if position == "prompt":
-            line(figure, rows["x"], rows["variance_auroc"], "variance, in its better direction", GREEN, col=col)
+            line(figure, rows["x"], rows["variance_auroc"], "variance alone", GREEN, col=col)
         ends = [here["x"].min() - 0.5, here["x"].max() + 0.5]
         line(figure, ends, [entropy_auroc] * 2, "first-token entropy", SERIES[5], dash="dash", col=col)
         for rival, colour in (("prompt length", SKY), ("answer length", PURPLE)):
             auroc = rivals.set_index("rival")["auroc"][rival]
             line(figure, ends, [auroc] * 2, rival, colour, dash="dot", col=col)
         rule(figure, 0.5, col)
-        axes(figure, DEPTH_TITLE, "AUROC, out of fold and within categories" * (col == 1), col)
-    return _depth_ticks(figure, sites)
+        axes(figure, _depth_title(sites), "AUROC, out of fold and within categories" * (col == 1), col)
+    return figure.update_xaxes(range=[sites["x"].min() - 0.7, sites["x"].max() + 0.7])
 
 
 def comparison_figure(blocks: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
@@ -156,8 +156,8 @@ def comparison_figure(blocks: pd.DataFrame, summary: pd.DataFrame) -> go.Figure:
             error_y=bars,
         )
     rule(figure, 0)
-    axes(figure, "Relative depth, (block + 1) / blocks", "r (below 0: the first group is higher)")
-    axes(figure, "", "r (above 0: the first group is lower)", col=2)
+    axes(figure, "Relative depth, (block + 1) / blocks", "r (below 0: first group higher)")
+    axes(figure, "", "r (above 0: first group lower)", col=2)
     figure.update_yaxes(rangemode="tozero", col=2)
     return figure.update_xaxes(showticklabels=False, ticks="", range=[-0.6, len(summary) - 0.4], col=2)
 
@@ -169,15 +169,12 @@ def _placed(sites: pd.DataFrame) -> pd.DataFrame:
 
 def _families(sites: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     family = sites["kind"].mask(sites["kind"].isin(RESIDUAL_KINDS), "residual")
-    return [(str(kind), rows.sort_values("x")) for kind, rows in sites.groupby(family, sort=False)]
+    return [
+        (KINDS.get(str(kind), literal(kind)), rows.sort_values("x")) for kind, rows in sites.groupby(family, sort=False)
+    ]
 
 
-def _depth_ticks(figure: go.Figure, sites: pd.DataFrame) -> go.Figure:
-    blocks = sorted(set(sites["layer"].dropna()))
-    step = 1 if len(blocks) <= 12 else 4 if len(blocks) <= 40 else 8
-    ticks = {block: str(block) for block in blocks if step == 1 or (block % step == 0 and 0 < block < blocks[-1])}
-    for kind, word in (("embedding", "in"), ("final_norm", "out")):
-        ticks |= dict.fromkeys(sites["x"][sites["kind"] == kind], word)
-    return figure.update_xaxes(
-        tickvals=list(ticks), ticktext=list(ticks.values()), range=[sites["x"].min() - 0.7, sites["x"].max() + 0.7]
-    )
+def _depth_title(sites: pd.DataFrame) -> str:
+    ends = sites[sites["layer"].isna()].drop_duplicates("kind")
+    named = "; ".join(f"{end.x:.0f}: {end.kind.replace('_', ' ')}".replace("-", "−") for end in ends.itertuples())
+    return f"Block ({named})" if named else "Block"

@@ -1,8 +1,7 @@
 """HTML that draws itself with no network, in a notebook or a file.
 
-Each fragment carries the libraries that it needs, compressed, and a page unpacks each library once. Plotly's own
-notebook renderer is blank when the kernel and the server are in different environments, and circuitsvis's loads
-from a CDN and escapes nothing.
+Libraries and data travel compressed, and a page unpacks each when it needs it. Plotly's own notebook renderer is blank
+when the kernel and the server are in different environments, and circuitsvis's loads from a CDN and escapes nothing.
 """
 
 import gzip
@@ -18,11 +17,12 @@ from uuid import uuid4
 import jinja2
 import pandas as pd
 from markupsafe import Markup
-from plotly.graph_objects import Figure
 
-from metalocus.views.attention import Folded, HeadPicker
-from metalocus.views.tokens import ColouredAnswer
+from metalocus.views.export import FORMULA
+from metalocus.views.layouts import stacked
+from metalocus.views.parts import Chart, Table, View
 
+PANEL_HEIGHT = 210
 _BUNDLES = {"plotly": "package_data/plotly.min.js", "circuitsvis": "dist/cdn/iife.js"}
 
 
@@ -30,17 +30,9 @@ def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(**context)
 
 
-def result_html(
-    finding: str,
-    figure: Figure,
-    caveats: Sequence[str],
-    heads: Sequence[Folded] = (),
-    picker: HeadPicker | None = None,
-    table: pd.DataFrame | None = None,
-    answer: ColouredAnswer | None = None,
-) -> str:
-    beside = {"heads": heads, "picker": picker, "table": table, "answer": answer}
-    return render("result.html", finding=finding, figure=figure, caveats=caveats, **beside)
+def view_html(view: View, libraries: Sequence[str]) -> str:
+    """Args: `libraries` are carried along. The view waits for any other that it needs to appear on the page."""
+    return render("result.html", view=view, libraries=libraries)
 
 
 def page_html(title: str, fragment: str) -> str:
@@ -52,9 +44,11 @@ def cache_html(summary: str, frame: pd.DataFrame, names: tuple[str, str]) -> str
     groups = frame.assign(known=frame["known"].astype("Float64")).groupby(
         frame["category"].fillna("no category"), sort=False
     )
-    table = groups.agg(questions=("question", "size"), share=("known", "mean"), entropy=("entropy", "mean"))
+    means = groups.agg(questions=("question", "size"), share=("known", "mean"), entropy=("entropy", "mean"))
+    headings = ["category", "questions", f"share {names[0]}", "mean entropy (nats)"]
+    categories = means.head(20).reset_index().set_axis(headings, axis=1)
     sample = frame[["question", "answer", "gold", "known", "entropy"]].head(5)
-    return render("cache.html", summary=summary, categories=table.head(20), sample=sample, names=names)
+    return render("cache.html", summary=summary, tables=[Table("categories", categories), Table("sample", sample)])
 
 
 @cache
@@ -66,16 +60,29 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(bundle=_bundle, new_id=lambda: f"metalocus-{uuid4().hex}")
-    environment.filters.update(plotly=lambda figure: json.loads(figure.to_json()), cell=_cell)
+    environment.globals.update(bundle=_bundle, new_id=lambda: f"metalocus-{uuid4().hex}", FORMULA=FORMULA)
+    environment.filters.update(cell=_cell, packed_chart=_packed_chart, packed_table=_packed_table)
     return environment
 
 
 @cache
 def _bundle(package: str) -> str:
     spec = find_spec(package)  # importing circuitsvis would probe the internet
-    script = Path(str(spec and spec.origin)).parent / _BUNDLES[package]
-    return b64encode(gzip.compress(script.read_bytes(), compresslevel=6, mtime=0)).decode()
+    return _packed((Path(str(spec and spec.origin)).parent / _BUNDLES[package]).read_text(encoding="utf-8"))
+
+
+def _packed_chart(chart: Chart) -> str:
+    figures = [json.loads(figure.to_json()) for figure in chart.figures.values()]
+    both_layouts = [figure | {"stacked": stacked(figure, PANEL_HEIGHT)} for figure in figures]
+    return _packed(json.dumps({"figures": both_layouts, "picker": chart.picker and chart.picker.props()}))
+
+
+def _packed_table(frame: pd.DataFrame) -> str:
+    return _packed(frame.to_json(orient="split", index=False, double_precision=15, default_handler=str))
+
+
+def _packed(text: str) -> str:
+    return b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
 def _cell(value: Any) -> str:

@@ -5,7 +5,21 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from metalocus.sites import position_order
-from metalocus.views.style import GREEN, GREY, GROUPS, INK, PURPLE, axes, error_bars, hover, line, literal, panels, rule
+from metalocus.views.style import (
+    GREEN,
+    GREY,
+    GROUPS,
+    INK,
+    PURPLE,
+    axes,
+    error_bars,
+    hover,
+    line,
+    literal,
+    named_ticks,
+    panels,
+    rule,
+)
 from metalocus.views.traces import position_label
 
 MOST_LABELLED = 3  # sites named in one cell of a circuit
@@ -33,13 +47,17 @@ def lens_figure(curves: pd.DataFrame) -> go.Figure:
     axes(figure, "Block", "Median and quartiles (1 is on top)", col=2)
     if curves["gold_rank"].isna().all():
         figure.add_annotation(text="no gold answers", showarrow=False, row=1, col=2)
-    return figure.update_yaxes(type="log", dtick=1, autorange="reversed", col=2)
+    return figure.update_yaxes(type="log", tickformat="~s", autorange="reversed", col=2)
 
 
 def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.ndarray, target: float) -> go.Figure:
     """The sites by block and token, and how much the first n of them recover."""
     n_rows = 0 if sites.empty else sites["layer"].max() - sites["layer"].min()
-    figure = panels(["The circuit", "Share of the gap, by size"], height=int(np.clip(240 + 18 * n_rows, 440, 760)))
+    figure = panels(
+        ["The circuit", "Share of the gap, by size"],
+        height=int(np.clip(240 + 18 * n_rows, 440, 760)),
+        least_height=int(13 * n_rows),
+    )
     axes(figure, "Token of the target", "Block")
     axes(figure, "Sites patched together", "Share recovered", col=2)
     if sites.empty:
@@ -67,9 +85,9 @@ def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.nda
     )
     labels = [position_label(position, tokens[position]) for position in positions]
     figure.update_xaxes(
-        tickvals=list(range(len(labels))), ticktext=labels, range=[-0.4, len(labels)], showgrid=True, col=1
+        **named_ticks(labels, tickangle=-30), range=[-0.4, len(labels)], showgrid=True, gridcolor="#EEEEEE", col=1
     )
-    figure.update_yaxes(dtick=1 + n_rows // 16, range=[cells["layer"].min() - 1, cells["layer"].max() + 1], col=1)
+    figure.update_yaxes(range=[cells["layer"].min() - 1, cells["layer"].max() + 1], col=1)
 
     band = curve["low"], curve["high"]
     line(figure, curve["size"], curve["choosing"], "pairs that chose it", GREY, dash="dot", col=2)
@@ -107,8 +125,9 @@ def neurons_figure(neurons: pd.DataFrame, tests: pd.DataFrame) -> go.Figure:
     measures = ["effect", "frozen_effect"]
     bars = neurons[is_top].set_index(names[is_top])[measures]
     bars.loc["together"], bars.loc["random sets"] = tests[measures].iloc[0], tests[measures].iloc[1:].mean()
+    figure.update_xaxes(**named_ticks(bars.index.tolist(), tickangle=-60), col=2)
     for measure, name, colour in zip(measures, ("scale free", "scale frozen"), (INK, PURPLE), strict=True):
-        figure.add_bar(x=bars.index, y=bars[measure], name=name, marker_color=colour, row=1, col=2)
+        figure.add_bar(x=list(range(len(bars))), y=bars[measure], name=name, marker_color=colour, row=1, col=2)
     axes(figure, "", "Mean size of the change in entropy (nats)", col=2)
     return figure
 

@@ -1,11 +1,14 @@
 """Figures of patching and steering."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from metalocus.views.style import (
     AMBER,
+    BAR_LABELS,
     DIVERGING,
     GREEN,
     GREY,
@@ -16,10 +19,13 @@ from metalocus.views.style import (
     UNKNOWN,
     axes,
     error_bars,
+    heatmap,
     hover,
     line,
+    literal,
     panels,
     rule,
+    wrapped,
 )
 
 PATCH = "known_donor"
@@ -36,8 +42,23 @@ COLOURS = {
 }
 
 
+def condition_in_words(condition: str, names: tuple[str, str]) -> str:
+    return {
+        PATCH: f"{names[0]} donor",
+        "unknown_donor": f"{names[1]} donor",
+        "matched_unknown_donor": f"equally sure {names[1]} donor",
+        "reverse": "roles reversed",
+        "norm_only": "donor's length alone",
+    }.get(condition, condition.replace("_", " "))
+
+
 def patch_curves_figure(
-    rows: pd.DataFrame, curves: pd.DataFrame, tests: pd.DataFrame, pairs: pd.DataFrame, change: str
+    rows: pd.DataFrame,
+    curves: pd.DataFrame,
+    tests: pd.DataFrame,
+    pairs: pd.DataFrame,
+    change: str,
+    names: tuple[str, str],
 ) -> go.Figure:
     """The paper's figure 5, for one block: the curve over single pairs, and the conditions side by side."""
     titles = [
@@ -46,28 +67,14 @@ def patch_curves_figure(
         "Mean curves, without noise",
         "Whose first token is likely",
     ]
-    figure = panels(titles, rows=2, height=720, horizontal_spacing=0.2)
-    for number, own in rows[(rows["condition"] == PATCH) & (rows["pair"] < MOST_PAIRS)].groupby("pair"):
-        pair = pairs.iloc[number]
-        about = hover(Pair=number, Donor=pair["known"], Recipient=pair["unknown"], Gold=pair["unknown_answer"])
-        text = [f"{about}<br>{hover(Answer=token + '…')}" for token in own["top_token"]]
-        line(
-            figure,
-            own["alpha"],
-            own["change"],
-            "single pairs",
-            GREY,
-            width=1,
-            opacity=0.35,
-            hovertext=text,
-            hoverinfo="text",
-        )
+    figure = panels(titles, rows=2, height=720, least_height=29 * len(tests), horizontal_spacing=0.2)
+    _single_pairs(figure, rows[(rows["condition"] == PATCH) & (rows["pair"] < MOST_PAIRS)], pairs)
     patch = curves[curves["condition"] == PATCH]
     band = _band(patch, "change")
-    line(figure, patch["alpha"], patch["change"], _label(PATCH), KNOWN, band=band, width=3, mode="lines+markers")
+    line(figure, patch["alpha"], patch["change"], _label(PATCH, names), KNOWN, band=band, width=3, mode="lines+markers")
     for test in tests.itertuples():
         name, colour, curve = (
-            _label(test.condition),
+            _label(test.condition, names),
             COLOURS[test.condition],
             curves[curves["condition"] == test.condition],
         )
@@ -75,7 +82,7 @@ def patch_curves_figure(
             line(figure, curve["alpha"], curve["change"], name, colour, band=_band(curve, "change"), row=2)
         figure.add_scatter(
             x=[test.change],
-            y=[f"{name} ({test.pairs})"],
+            y=[wrapped(f"{name} ({test.pairs})", 19)],
             error_x=error_bars([test.change], [test.low], [test.high]),
             mode="markers",
             marker={"color": colour, "size": 10},
@@ -92,46 +99,40 @@ def patch_curves_figure(
         axes(figure, "α, the donor's share", change, row=row)
     axes(figure, f"{change}; pairs in brackets", "", col=2)
     axes(figure, "α, the donor's share", "Mean probability", row=2, col=2)
-    return figure.update_yaxes(autorange="reversed", row=1, col=2).update_yaxes(rangemode="tozero", row=2, col=2)
+    return figure.update_yaxes(**BAR_LABELS, row=1, col=2).update_yaxes(rangemode="tozero", row=2, col=2)
 
 
-def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame, change: str) -> go.Figure:
+def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame, change: str, names: tuple[str, str]) -> go.Figure:
     """Several blocks: the layer × alpha map, each condition by layer, and where the donor's answer takes over."""
     alpha = curves["alpha"].max()
     titles = [change, f"The conditions at α = {alpha:g}", "Whose first token is on top"]
-    figure = panels(titles, height=480, horizontal_spacing=0.11, column_widths=[0.27, 0.43, 0.3])
-    grid = curves[curves["condition"] == PATCH].pivot(index="layer", columns="alpha", values="change")
-    figure.add_heatmap(
+    figure = panels(titles, height=500, horizontal_spacing=0.15, column_widths=[0.3, 0.4, 0.3])
+    blocks = range(curves["layer"].min(), curves["layer"].max() + 1)  # those not patched stay blank
+    grid = curves[curves["condition"] == PATCH].pivot(index="layer", columns="alpha", values="change").reindex(blocks)
+    cell = "block %{y}, α = %{x}: %{z:.3f}<extra></extra>"
+    heatmap(
+        figure,
+        {"colorscale": DIVERGING, "cmid": 0},
         x=grid.columns,
         y=grid.index,
         z=grid.to_numpy(),
-        colorscale=DIVERGING,
-        zmid=0,
-        colorbar={"x": 0.21, "thickness": 10},
-        hovertemplate="block %{y}, α = %{x}: %{z:.3f}<extra></extra>",
+        hovertemplate=cell,
     )
-    for condition, rows in tests.groupby("condition", sort=False):
-        band, name = (rows["low"], rows["high"]), str(condition)
-        line(
-            figure,
-            rows["layer"],
-            rows["change"],
-            _label(name),
-            COLOURS[name],
-            band=band,
-            col=2,
-            width=3 if name == PATCH else 1.5,
-        )
-    patch = tests[tests["condition"] == PATCH]
+    dots: dict[str, Any] = {"mode": "lines+markers", "marker_size": 4}
+    for condition, own in tests.groupby("condition", sort=False):
+        rows, name = own.set_index("layer").reindex(blocks), str(condition)
+        band, width = (rows["low"], rows["high"]), 3 if name == PATCH else 1.5
+        line(figure, blocks, rows["change"], _label(name, names), COLOURS[name], band=band, col=2, width=width, **dots)
+    patch = tests[tests["condition"] == PATCH].set_index("layer").reindex(blocks)
     for column, name, dash in (
         ("donor_wins", "donor's token", "solid"),
         ("recipient_wins", "recipient's token", "dash"),
     ):
-        line(figure, patch["layer"], patch[column], name, INK, band=_band(patch, column), dash=dash, col=3)
+        line(figure, blocks, patch[column], name, INK, band=_band(patch, column), dash=dash, col=3, **dots)
     rule(figure, 0, col=2)
     axes(figure, "α, the donor's share", "Block")
     axes(figure, "Block", change, col=2)
-    axes(figure, "Block", "Share of pairs", col=3)
+    axes(figure, "Block", "Share of pairs whose two tokens differ", col=3)
     return figure.update_yaxes(range=[-0.02, 1.02], col=3)
 
 
@@ -168,5 +169,17 @@ def _band(rows: pd.DataFrame, measure: str) -> tuple[pd.Series, pd.Series]:
     return rows[f"{measure}_low"].clip(lower=floor), rows[f"{measure}_high"]
 
 
-def _label(condition: str) -> str:
-    return condition.replace("_", " ")
+def _single_pairs(figure: go.Figure, rows: pd.DataFrame, pairs: pd.DataFrame) -> None:
+    """As one series, with a gap after each pair."""
+    points: list[tuple[float, float, str]] = []
+    for number, own in rows.groupby("pair"):
+        pair = pairs.iloc[number]
+        about = hover(Pair=number, Donor=pair["known"], Recipient=pair["unknown"], Gold=pair["unknown_answer"])
+        text = [f"{about}<br>{hover(Answer=token + '…')}" for token in own["top_token"]]
+        points += [*zip(own["alpha"], own["change"], text, strict=True), (np.nan, np.nan, "")]
+    alphas, changes, texts = zip(*points, strict=True) if points else ((), (), ())
+    line(figure, alphas, changes, "single pairs", GREY, width=1, opacity=0.35, hovertext=texts, hoverinfo="text")
+
+
+def _label(condition: str, names: tuple[str, str]) -> str:
+    return literal(condition_in_words(condition, names))

@@ -4,17 +4,20 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from metalocus.views.style import DIVERGING, GROUPS, INK, SEQUENTIAL, axes, hover, literal, panels
+from metalocus.views.style import DIVERGING, GROUPS, INK, SEQUENTIAL, axes, heatmap, hover, literal, panels
 
 MOST_POINTS = 2000
+_SCALES = {
+    "locality": {"colorscale": SEQUENTIAL, "cmin": 0, "cmax": 1},
+    "r_beyond": {"colorscale": DIVERGING, "cmid": 0},
+}
 
 
-def entropy_figure(questions: pd.DataFrame, tests: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
+def entropy_figure(questions: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
     """The paper's figure 1: the two distributions, and each question as a point."""
-    test = tests.iloc[0]
     shown = questions.sample(min(len(questions), MOST_POINTS), random_state=0).sort_index()
     sample = "Each question" if len(shown) == len(questions) else f"{len(shown):,} random questions"
-    figure = panels([f"Pooled r = {test['r']:.2f} [{test['r_low']:.2f}, {test['r_high']:.2f}]", sample])
+    figure = panels(["The two groups", sample])
     edges = np.histogram_bin_edges(questions["entropy"], int(np.clip(np.sqrt(len(questions)), 8, 30)))
     for side, name, colour in zip((True, False), map(literal, names), GROUPS, strict=True):
         entropy, points = questions["entropy"][questions["known"] == side], shown[shown["known"] == side]
@@ -50,21 +53,29 @@ def entropy_figure(questions: pd.DataFrame, tests: pd.DataFrame, names: tuple[st
 def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
     """Layer by head: locality with the head types, and the difference between the groups."""
     first, second = map(literal, names)
-    titles = ["Mean attention within 3 tokens", f"Blue: more local for {first}. Orange: for {second}"]
-    figure = panels(titles, height=560, horizontal_spacing=0.17)
+    titles = [
+        "Locality: mean attention within 3 tokens",
+        f"Effect r. Blue: more local for {first}; orange: for {second}",
+    ]
+    figure = panels(titles, height=560, least_height=9 * heads["layer"].nunique(), horizontal_spacing=0.18)
     text = [
         f"Head {h.layer}.{h.head} ({h.type})<br>locality {h.locality:.3f}; on the question's rows {h.own_locality:.3f}"
         f"<br>on the first token {h.sink:.3f}<br>{first} − {second}: {h.difference:+.4f}"
-        f"<br>r = {h.r_beyond:.2f} [{h.r_beyond_low:.2f}, {h.r_beyond_high:.2f}]"
-        f", adjusted p = {h.p_beyond_adjusted:.2g}"
+        + (
+            f"<br>r = {h.r_beyond:.2f} [{h.r_beyond_low:.2f}, {h.r_beyond_high:.2f}]"
+            f", adjusted p = {h.p_beyond_adjusted:.2g}"
+        )
+        * pd.notna(h.r_beyond)
         for h in heads.itertuples()
     ]
-    cells = {"x": heads["head"], "y": heads["layer"], "hovertext": text, "hoverinfo": "text"}
-    bar = {"thickness": 12, "title_side": "right"}
-    scale = {"colorscale": SEQUENTIAL, "zmin": 0, "zmax": 1, "colorbar": bar | {"x": 0.425, "title_text": "Locality"}}
-    figure.add_heatmap(z=heads["locality"], **cells, **scale, row=1, col=1)
-    scale = {"colorscale": DIVERGING, "zmid": 0, "colorbar": bar | {"title_text": "r beyond the rivals"}}
-    figure.add_heatmap(z=heads["r_beyond"], **cells, **scale, row=1, col=2)
+    shape = heads["layer"].nunique(), heads["head"].nunique()
+    names_of_heads = heads["layer"].astype(str) + "." + heads["head"].astype(str)
+    grids = {
+        "hovertext": np.reshape(text, shape).tolist(),
+        "customdata": np.reshape(names_of_heads.tolist(), shape).tolist(),
+    }
+    for col, (column, scale) in enumerate(_SCALES.items(), 1):
+        heatmap(figure, scale, col=col, z=heads[column].to_numpy().reshape(shape), hoverinfo="text", **grids)
     marks = [
         ("local head (top quarter)", heads["type"] == "local", "circle", "white", 1),
         ("global head (bottom quarter)", heads["type"] == "global", "line-ew", INK, 1),

@@ -18,6 +18,18 @@ GREEN, PURPLE, AMBER, SKY = "#009E73", "#CC79A7", "#E69F00", "#56B4E9"
 SERIES = (INK, GREEN, PURPLE, AMBER, SKY, "#7B3294", "#8C6D31")
 DIVERGING = [[0, KNOWN], [0.5, "#FFFFFF"], [1, UNKNOWN]]
 SEQUENTIAL = [[0, "#FFFFFF"], [0.5, GREEN], [1, "#00331F"]]
+CHARACTER, TITLE_LINE = 6.6, 18  # pixels
+BAR_LABELS = {"autorange": "reversed", "tickfont_size": 11, "dtick": 1}
+LONGEST_TICK = 22  # characters
+_AXIS = {
+    "showgrid": False,
+    "zeroline": False,
+    "showline": True,
+    "linecolor": INK,
+    "ticks": "outside",
+    "automargin": True,
+}
+_LOOK = {"xaxis": _AXIS, "yaxis": _AXIS, "plot_bgcolor": "white", "hovermode": "closest"}
 
 
 def literal(text: object) -> str:
@@ -35,18 +47,58 @@ def hover(**fields: object) -> str:
     return "<br>".join(lines)
 
 
-def panels(titles: Sequence[str], *, rows: int = 1, height: int = 440, **options: Any) -> go.Figure:
-    options = {"horizontal_spacing": 0.1, "vertical_spacing": 130 / height / max(rows - 1, 1)} | options
-    figure = make_subplots(rows=rows, cols=-(-len(titles) // rows), subplot_titles=titles, **options)
+def wrapped(text: str, width: int) -> str:
+    """Text that is `literal` already, in lines of at most `width` characters."""
+    plain = html.unescape(text.replace("<br>", " "))
+    return "<br>".join(map(literal, textwrap.wrap(plain, width)))
+
+
+def n_lines(text: str) -> int:
+    return text.count("<br>") + 1 if text else 0
+
+
+def panels(
+    titles: Sequence[str], *, rows: int = 1, height: int = 440, least_height: int = 0, **options: Any
+) -> go.Figure:
+    """Side by side. Where that is too narrow, a page or a file stacks them, each `least_height` tall or more."""
+    cols = -(-len(titles) // rows)
+    least_width = (560, 760, 840, 840)[cols - 1]
+    options = {"horizontal_spacing": 0.12, "vertical_spacing": 140 / height / max(rows - 1, 1)} | options
+    shares = np.resize(options.get("column_widths", 1 / cols), len(titles))
+    titles = [
+        wrapped(title, int(0.88 * least_width * share / CHARACTER)) for title, share in zip(titles, shares, strict=True)
+    ]
+    figure = make_subplots(
+        rows, cols, subplot_titles=titles, figure=go.Figure(layout={"template": {"layout": _LOOK}}), **options
+    )
     figure.update_annotations(font_size=14)
+    legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0.5, "xanchor": "center"}
     return figure.update_layout(
-        template="simple_white",
         height=height,
         font={"family": "Helvetica, Arial, sans-serif", "size": 13, "color": INK},
-        margin={"l": 60, "r": 20, "t": 40, "b": 50},
-        legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0.5, "xanchor": "center"},
+        margin={"l": 60, "r": 20, "t": 26 + TITLE_LINE * max(map(n_lines, titles[:cols])), "b": 50},
+        legend=legend | {"tracegroupgap": 0},
         hoverlabel={"align": "left", "bgcolor": "white", "font_color": INK},
+        meta={"panels": len(titles), "least_width": least_width, "least_height": least_height},
     )
+
+
+def heatmap(
+    figure: go.Figure, scale: dict[str, Any], *, col: int = 1, bar: dict[str, Any] | None = None, **cells: Any
+) -> None:
+    """With its colour bar beside its own panel, whose title says what the colours are."""
+    name = f"coloraxis{col if col > 1 else ''}"
+    place = {"x": figure.get_subplot(1, col).xaxis.domain[1], "xpad": 6, "ypad": 0, "thickness": 10, "outlinewidth": 0}
+    figure.add_heatmap(**cells, coloraxis=name, hoverongaps=False, row=1, col=col)
+    figure.update_layout({name: scale | {"colorbar": place | (bar or {})}})
+
+
+def named_ticks(labels: Sequence[str], **more: Any) -> dict[str, Any]:
+    """An axis whose places 0, 1, … have `literal` names. Plotly thins them to fit, and shows more on a zoom."""
+    places = [str(place) for place in range(len(labels))]
+    plain = [html.unescape(label) for label in labels]
+    short = [literal(text if len(text) <= LONGEST_TICK else text[: LONGEST_TICK - 1] + "…") for text in plain]
+    return {"type": "category", "categoryarray": places, "labelalias": dict(zip(places, short, strict=True))} | more
 
 
 def axes(figure: go.Figure, x: str, y: str, col: int = 1, row: int = 1) -> None:
@@ -71,8 +123,12 @@ def line(
     x = np.asarray(x, dtype=float)
     if band is not None:
         low, high = (np.asarray(edge, dtype=float) for edge in band)
-        drawn = np.isfinite(low + high)
-        outline = {"x": np.r_[x[drawn], x[drawn][::-1]], "y": np.r_[low[drawn], high[drawn][::-1]]}
+        drawn = np.flatnonzero(np.isfinite(low + high))
+        stretches = np.split(drawn, np.flatnonzero(np.diff(drawn) > 1) + 1)  # nothing is shaded across a gap
+        outline = {
+            "x": np.concatenate([np.r_[x[at], x[at][::-1], np.nan] for at in stretches]),
+            "y": np.concatenate([np.r_[low[at], high[at][::-1], np.nan] for at in stretches]),
+        }
         shade = {"fill": "toself", "fillcolor": colour, "opacity": 0.15, "line_width": 0, "mode": "lines"}
         figure.add_scatter(**outline, **shade, hoverinfo="skip", showlegend=False, legendgroup=name, row=row, col=col)
     options = {"mode": "lines", "showlegend": all(trace.name != name for trace in figure.data)} | options

@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from metalocus.views.style import AMBER, GREEN, GREY, GROUPS, INK, axes, hover, line, literal, panels, rule
+from metalocus.views.style import AMBER, GREEN, GREY, GROUPS, INK, axes, hover, line, literal, named_ticks, panels, rule
 
 DARKEST = 4.0  # nats. The scale is fixed, so that answers can be compared.
-MOST_TICKS = 40
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,13 @@ class ColouredAnswer:
 
 
 def token_figure(tokens: pd.DataFrame) -> go.Figure:
-    figure = panels(["Doubt at each token", "Attention within three tokens"], rows=2, height=480, shared_xaxes=True)
+    figure = panels(
+        ["Doubt at each token", "Attention within three tokens"],
+        rows=2,
+        height=480,
+        shared_xaxes=True,
+        vertical_spacing=0.14,
+    )
     at, words = tokens["position"], [hover(token=token) for token in tokens["token"]]
     figure.add_bar(x=at, y=tokens["entropy"], name="entropy", marker_color=AMBER, hovertext=words, row=1, col=1)
     line(figure, at, -tokens["logprob"], "surprisal", INK, mode="markers", marker_size=4, hovertext=words)
@@ -47,9 +52,7 @@ def token_figure(tokens: pd.DataFrame) -> go.Figure:
         figure.add_vrect(**thought, fillcolor=GREY, opacity=0.12, line_width=0, annotation_position="top left")
     axes(figure, "", "Nats")
     axes(figure, "Token of the answer", "Mean over heads", row=2)
-    if len(tokens) <= MOST_TICKS:
-        figure.update_xaxes(tickvals=at, ticktext=list(map(literal, tokens["token"])), row=2)
-    return figure
+    return figure.update_xaxes(**named_ticks(list(map(literal, tokens["token"])), tickangle=-60))
 
 
 def token_sweep_figure(frame: pd.DataFrame, curves: pd.DataFrame) -> go.Figure:
@@ -76,4 +79,4 @@ def token_sweep_figure(frame: pd.DataFrame, curves: pd.DataFrame) -> go.Figure:
         )
     axes(figure, "Tokens of the answer", "r, beyond the cheap rivals")
     axes(figure, "Token of the answer", "Mean over the answers that reach it (nats)", col=2)
-    return figure.update_xaxes(type="log", tickvals=sorted(set(frame["tokens"])), col=1)
+    return figure.update_xaxes(type="log", tickformat="~g", col=1)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from metalocus.views.style import GREY, INK, KNOWN, UNKNOWN, axes, literal, panels
+from metalocus.views.style import GREY, INK, KNOWN, UNKNOWN, axes, heatmap, literal, named_ticks, panels
 
 MOST_NEURONS = 40  # columns: each block's strongest
 TOWARDS_SOURCE = [[0, UNKNOWN], [0.5, "#FFFFFF"], [1, KNOWN]]
@@ -42,22 +42,26 @@ def trace_figure(cells: pd.DataFrame, component: str, noun: str, positions: Sequ
             cells, across = cells.assign(column=cells.groupby("layer").cumcount() + 1), "Rank in its block"
 
     n_blocks = cells["layer"].nunique()
-    figure = panels([title], height=int(np.clip(230 + 14 * n_blocks, 340, 720)))
-    rows = cells["layer"].rank(method="dense") - 1
+    figure = panels([title], height=int(np.clip(230 + 14 * n_blocks, 340, 720)), least_height=9 * n_blocks)
+    rows = cells["layer"].rank(method="dense").astype(int) - 1
     reach = cells["shown"][~cells["by_construction"]].abs().max()
     reach = reach if reach > 0 else 1
+    cells["about"] = [_about(cell, component, labels[cell.position]) for cell in cells.itertuples()]
+    cells["head"] = cells["layer"].astype(str) + "." + cells["unit"].astype(str)
+    z, about, heads = (
+        cells.assign(row=rows).pivot(index="row", columns="column", values=name) for name in ("shown", "about", "head")
+    )
     bar = {"text": "Share of the gap recovered" if has_gap else "Change in the metric", "side": "right"}
-    figure.add_heatmap(
-        x=cells["column"],
-        y=rows,
-        z=cells["shown"],
-        zmin=-reach,
-        zmax=reach,
-        colorscale=TOWARDS_SOURCE,
-        colorbar={"thickness": 12, "title": bar, "tickformat": ".2~%" if has_gap else ".2g"},
-        hovertext=[_about(cell, component, labels[cell.position]) for cell in cells.itertuples()],
+    heatmap(
+        figure,
+        {"colorscale": TOWARDS_SOURCE, "cmin": -reach, "cmax": reach},
+        bar={"title": bar, "tickformat": ".2~%" if has_gap else ".2g"},
+        x=z.columns.tolist(),
+        y=z.index.tolist(),
+        z=z.to_numpy(dtype=float),
+        hovertext=about.fillna("").to_numpy().tolist(),
+        customdata=heads.fillna("").to_numpy().tolist() if component == "head" else None,
         hoverinfo="text",
-        hoverongaps=False,
         xgap=1,
         ygap=1,
     )
@@ -67,21 +71,17 @@ def trace_figure(cells: pd.DataFrame, component: str, noun: str, positions: Sequ
     ]
     for name, chosen, symbol, colour in marks:
         marker = {"symbol": symbol, "color": colour, "size": 5, "line": {"color": INK, "width": 1}}
-        place = {"x": cells["column"][chosen], "y": rows[chosen]}
+        place = {"x": cells["column"][chosen].tolist(), "y": rows[chosen].tolist()}
         figure.add_scatter(**place, mode="markers", name=name, marker=marker, hoverinfo="skip", showlegend=True)
 
     axes(figure, across, "Block")
-    blocks, step = sorted(cells["layer"].unique()), 1 + n_blocks // 17
-    figure.update_yaxes(tickvals=list(range(n_blocks))[::step], ticktext=blocks[::step], range=[-0.5, n_blocks - 0.5])
-    figure.update_layout(meta={"blocks": list(map(int, blocks))})  # for a page to tell which head was clicked
+    figure.update_yaxes(**named_ticks(list(map(str, sorted(cells["layer"].unique()))), range=[-0.5, n_blocks - 0.5]))
     figure.update_xaxes(range=[cells["column"].min() - 0.5, cells["column"].max() + 0.5])
     if across == "Token of the target":
         moved = cells["column"][cells["shown"] != 0]
         first = max(0, moved.min() - 12) if len(moved) else 0  # a long shared prompt is all zeros
-        ticks = {"tickvals": list(range(len(positions))), "ticktext": [labels[position] for position in positions]}
-        figure.update_xaxes(**ticks, tickangle=-45, range=[first - 0.5, len(positions) - 0.5])
-    elif component == "head":
-        figure.update_xaxes(dtick=1 + cells["column"].max() // 16)
+        ticks = named_ticks([labels[position] for position in positions], tickangle=-60)
+        figure.update_xaxes(**ticks, range=[first - 0.5, len(positions) - 0.5])
     return figure
 
 
@@ -97,4 +97,5 @@ def _about(cell: pd.Series, component: str, place: str) -> str:
     if np.isnan(cell.recovered):
         return f"{name}, {place}<br>change {cell.shown:.3g}"
     interval = "" if np.isnan(cell.low) else f" [{cell.low:.1%}, {cell.high:.1%}]"
-    return f"{name}, {place}<br>recovers {cell.recovered:.1%}{interval}<br>adjusted p = {cell.p_adjusted:.2g}"
+    p = "" if np.isnan(cell.p_adjusted) else f"<br>adjusted p = {cell.p_adjusted:.2g}"
+    return f"{name}, {place}<br>recovers {cell.recovered:.1%}{interval}{p}"

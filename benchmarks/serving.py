@@ -1,0 +1,151 @@
+"""`metalocus serve` beside other servers, and the guard's own cost. llama.cpp's `llama-server` must be on PATH.
+
+    python -m benchmarks.serving runs/360M/facts/cache
+
+Every server gets the same weights in float32, the same prompt and the same limit of tokens. Ours withholds nothing
+here, so that all of them write every answer.
+"""
+
+import argparse
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+import numpy as np
+import torch
+from scipy import stats
+
+import metalocus as ml
+from metalocus.abstain.live import Inquiry
+from metalocus.engine.edits import Keep, Text
+from metalocus.engine.session import Session
+
+REQUESTS = {1: 8, 8: 32, 32: 64}  # by the number of clients
+SERVERS = ("metalocus", "llama.cpp", "transformers", "transformers-batching")
+ROUNDS, TOGETHER = 20, 8
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cache")
+    parser.add_argument("--servers", nargs="*", default=SERVERS, choices=SERVERS)
+    parser.add_argument("--clients", nargs="+", type=int, default=list(REQUESTS), choices=list(REQUESTS))
+    parser.add_argument("--guard", nargs="*", default=["probe", "answer_probe"], help="methods whose cost to measure")
+    args = parser.parse_args()
+    calibration, asked = ml.Cache.open(args.cache).split(0.5)
+    asked = asked[np.random.default_rng(0).permutation(len(asked))]
+    print("| Server | Clients | Requests a second | Median | 95th percentile | Same answers |\n" + "|---" * 6 + "|")
+    for server in args.servers:
+        with tempfile.TemporaryDirectory() as folder, running(server, calibration, Path(folder)) as http:
+            load(server, http, asked, args.clients)
+    if args.guard:
+        guard_cost(calibration, asked, args.guard)
+
+
+def answers_all(calibration, method):
+    return replace(ml.fit_abstainer(calibration, method, coverage=1), threshold=1e9)
+
+
+def command(server, calibration, folder):
+    name = calibration.manifest.model
+    if server == "metalocus":
+        answers_all(calibration, "answer_probe").save(folder / "guard")
+        return [sys.executable, "-m", "metalocus", "serve", folder / "guard"]
+    if server == "llama.cpp":
+        from benchmarks.as_gguf import write_gguf
+
+        write_gguf(name, folder / "model.gguf")
+        slots = ["--parallel", max(REQUESTS), "--ctx-size", 256 * max(REQUESTS)]
+        return ["llama-server", "--model", folder / "model.gguf", "--threads", torch.get_num_threads(), *slots]
+    batching = ["--continuous-batching", "--cb-num-blocks", 512, "--cb-block-size", 32, "--cb-max-batch-tokens", 512]
+    flags = ["--dtype", "float32", "--device", "cpu", *(batching if server.endswith("batching") else [])]
+    return [Path(sys.executable).with_name("transformers"), "serve", name, *flags]
+
+
+@contextmanager
+def running(server, calibration, folder):
+    words = command(server, calibration, folder)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(map(str, [*words, "--host", "127.0.0.1", "--port", port]), stdout=log, stderr=log)
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600) as http:
+            while process.poll() is None:
+                with suppress(httpx.TransportError):
+                    if http.get("/health").is_success:
+                        break
+                time.sleep(0.5)
+            else:
+                raise SystemExit((folder / "log").read_text())
+            yield http
+    finally:
+        process.kill()
+
+
+def load(server, http, asked, client_counts):
+    """Each client sends its next question when it has an answer. No question is sent twice."""
+    prompt, made, rows = asked.prompt, asked.manifest, list(asked.frame.itertuples())
+    opening = [{"role": "system", "content": prompt.system}]
+    for question, answer in prompt.examples:
+        opening += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+    def ask(row):
+        messages = [*([] if server == "metalocus" else opening), {"role": "user", "content": row.question}]
+        body = {"model": made.model, "messages": messages, "temperature": 0, "max_tokens": made.max_new_tokens}
+        start = time.perf_counter()
+        reply = http.post("/v1/chat/completions", json=body).raise_for_status().json()
+        return time.perf_counter() - start, reply["choices"][0]["message"]["content"].strip() == row.answer
+
+    for clients in client_counts:
+        with ThreadPoolExecutor(clients) as pool:
+            n_warming = clients if server == "llama.cpp" else 1  # each of its slots keeps its own copy of the prefix
+            list(pool.map(ask, rows[10 * clients - n_warming : 10 * clients]))
+            start = time.perf_counter()
+            seconds, same = zip(*pool.map(ask, rows[10 * clients :][: REQUESTS[clients]]), strict=True)
+            rate = len(seconds) / (time.perf_counter() - start)
+        median, slow = np.quantile(seconds, [0.5, 0.95])
+        print(
+            f"| {server} | {clients} | {rate:.2f} | {median:.2f} s | {slow:.2f} s | {sum(same)} of {len(same)} |",
+            flush=True,
+        )
+
+
+def guard_cost(calibration, asked, methods):
+    """Eight questions at a time, with the guard and its drift alarm and without, in turns and in a random order."""
+    made = calibration.manifest
+    session, limit = Session(ml.load_model(made.model), made.prompt), made.max_new_tokens
+
+    def plain(questions):
+        generation = session.generate()
+        generation.add(session.run(list(map(Text, session.text.encode(questions))), Keep(room=limit)), limit)
+        generation.finish()
+
+    def guarded(method):
+        abstainer = answers_all(calibration, method)
+        live = abstainer.live(session, made, abstainer.drift())
+        return lambda questions: live.settle([Inquiry(job, limit) for job in live.jobs(questions).values()])
+
+    calls, rng = {"plain": plain} | {method: guarded(method) for method in methods}, np.random.default_rng(0)
+    seconds = {name: [] for name in calls}
+    with session.backend.evaluating():
+        for start in range(0, (1 + ROUNDS) * TOGETHER, TOGETHER):
+            for name in rng.permutation(list(calls)):
+                began = time.perf_counter()
+                calls[name](asked.questions[start : start + TOGETHER])
+                seconds[name].append(time.perf_counter() - began)
+    for method in methods:
+        extra = (np.array(seconds[method]) / seconds["plain"] - 1)[1:]  # the first round warms up
+        low, high = stats.ttest_1samp(extra, 0).confidence_interval()
+        print(f"{method} costs {extra.mean():+.1%} [{low:+.1%}, {high:+.1%}] over {ROUNDS} rounds")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""A figure's panels one above the other, for a phone or a paper's column."""
+
+from copy import deepcopy
+from typing import Any
+
+from metalocus.views.style import CHARACTER, TITLE_LINE, n_lines, wrapped
+
+Json = dict[str, Any]
+TITLE_WIDTH, AXIS_TITLE_WIDTH = 34, 42  # characters
+TICKS, AXIS_TITLE_LINE, LEGEND_ROW = 26, 17, 20  # pixels
+
+
+def stacked(figure: Json, panel_height: int) -> Json:
+    """The layout for a width of 340 pixels or more. Room for every title, tick and legend row is counted out."""
+    layout = deepcopy(figure["layout"])
+    about = layout["meta"]
+    height = max(panel_height, about.get("least_height", 0))
+    suffixes = ["" if number == 1 else str(number) for number in range(1, about["panels"] + 1)]
+    tops, bottom = [], 0.0
+    for suffix, title in zip(suffixes, layout["annotations"], strict=False):
+        x, y = layout[f"xaxis{suffix}"], layout[f"yaxis{suffix}"]
+        title["text"] = wrapped(title["text"], TITLE_WIDTH)
+        _label(x, layout.get(_matched(x), x), AXIS_TITLE_WIDTH)
+        _label(y, layout.get(_matched(y), y), int(height / CHARACTER))
+        tops.append(bottom + 14 + TITLE_LINE * n_lines(title["text"]))
+        bottom = tops[-1] + height + _room_below(x)
+
+    plotted = tops[-1] + height - tops[0]
+    for suffix, title, top in zip(suffixes, layout["annotations"], tops, strict=False):
+        high = 1 - (top - tops[0]) / plotted
+        low = max(0, high - height / plotted)
+        layout[f"xaxis{suffix}"]["domain"], layout[f"yaxis{suffix}"]["domain"] = [0, 1], [low, high]
+        title.update(x=0.5, y=high)
+        if bar := layout.get(f"coloraxis{suffix}", {}).get("colorbar"):
+            bar.update(x=1, y=(low + high) / 2, len=high - low)
+
+    below = bottom - tops[-1] - height
+    named = [trace for trace in figure["data"] if trace.get("name") and trace.get("showlegend", True)]
+    legend = {"orientation": "v", "xref": "paper", "x": 0, "xanchor": "left", "yref": "paper", "yanchor": "top"}
+    layout["legend"] |= legend | {"y": -below / plotted, "font": {"size": 12}}
+    layout["margin"] = {"l": 50, "r": 14, "t": tops[0], "b": below + LEGEND_ROW * len(named) + 14}
+    layout["height"] = plotted + layout["margin"]["t"] + layout["margin"]["b"]
+    return layout
+
+
+def _matched(axis: Json) -> str:
+    """The name of the axis that this one shares its range with."""
+    other = axis.get("matches", "")
+    return f"{other[:1]}axis{other[1:]}"
+
+
+def _label(axis: Json, shared_with: Json, width: int) -> None:
+    """Side by side, panels may share one axis's ticks and title. Stacked, each needs its own."""
+    text = axis.get("title", {}).get("text") or shared_with.get("title", {}).get("text", "")
+    axis["title"] = axis.get("title", {}) | {"text": wrapped(text, width)}
+    if "matches" in axis:
+        axis["showticklabels"] = True
+
+
+def _room_below(axis: Json) -> float:
+    longest = max(map(len, axis.get("labelalias", {}).values()), default=0)
+    slanted = 0.85 * CHARACTER * min(longest, 22) if axis.get("tickangle") else 0
+    return TICKS + slanted + AXIS_TITLE_LINE * n_lines(axis["title"]["text"]) + 8
