@@ -35,11 +35,9 @@ def main():
     for size in args.sizes:
         name, runs = f"HuggingFaceTB/SmolLM2-{size}-Instruct", args.runs / size
         trivia = ["--questions", args.triviaqa, "--limit", str(TRIVIAQA_QUESTIONS[size]), "--pairs", "20"]
+        trivia += ["--hooks", "hook_attn_out,hook_mlp_out"]
         neurons = ["--hooks", f"blocks.{LAST_BLOCKS[size]}.mlp.hook_post"]  # so that mechanism.py shares the cache
-        for questions, flags in {
-            "facts": neurons,
-            "triviaqa": [*trivia, "--hooks", "hook_attn_out,hook_mlp_out"],
-        }.items():
+        for questions, flags in {"facts": neurons, "triviaqa": trivia}.items():
             if not (kept := RESULTS / f"{size}-{questions}.json").exists():
                 run = [
                     "run",

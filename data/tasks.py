@@ -38,15 +38,15 @@ class Task:
 
 LONG = {"token_budget": 16384}
 TASKS = {
-    "triviaqa": Task("Trivia", "triviaqa-dev.tsv", 2500, {"hooks": ["hook_attn_out", "hook_mlp_out"]}),
+    "triviaqa": Task("Trivia", "triviaqa-dev.tsv", 2000, {"hooks": ["hook_attn_out", "hook_mlp_out"]}),
     "nq": Task("Search queries", "nq-open-dev.jsonl", 800),
     "xquad": Task("Passages", "xquad-en.json", 200, LONG),
     "arc": Task("Multiple choice", "arc-easy.jsonl", 200, LONG),
-    "svamp": Task("Maths", "svamp.json", 200, LONG | {"grader": "number", "max_new_tokens": 128}),
+    "svamp": Task("Maths", "svamp.json", 150, LONG | {"grader": "number", "max_new_tokens": 128}),
     "mbpp": Task(
         "Code",
         "mbpp-sanitized.jsonl",
-        150,
+        100,
         LONG | {"grader": passes_tests, "prompt": CODE_PROMPT, "max_new_tokens": 128},
     ),
 }

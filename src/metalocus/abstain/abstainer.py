@@ -107,7 +107,9 @@ class Abstainer:
         scores = self.score(view)
         probability = expit(-scores) if self._scorer.positions else None
         signals = self._scorer.signals(view)
-        return evaluate(view, self.method, scores, scores > self.threshold, signals, probability, str(self), seed)
+        return evaluate(
+            view, self.method, scores, scores > self.threshold, signals, probability, self._description, seed
+        )
 
     def answer(
         self,
@@ -203,7 +205,7 @@ class Abstainer:
 
     def __str__(self) -> str:
         fitted = f"The {self.method} abstainer for {self.manifest.model}, fitted on {len(self._seen):,} questions."
-        return printable(f"{fitted} {self._scorer.describe()} {self._rule}")
+        return printable(f"{fitted} {self._description}")
 
     def __repr__(self) -> str:
         return f"<Abstainer: {self}>"
@@ -218,6 +220,10 @@ class Abstainer:
 
     def was_calibrated_for(self, question: Question) -> bool:
         return form_of(question) in self._scorer.arrays.get(FORMS, BARE).tolist()
+
+    @property
+    def _description(self) -> str:
+        return f"{self._scorer.describe()} {self._rule}"
 
     def _made_with(self, prompt: Prompt | None) -> Manifest:
         for made in (self.manifest, *self._others):

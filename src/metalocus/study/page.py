@@ -54,7 +54,8 @@ SECTIONS = {
     "stream": (
         "Where the effect travels",
         "One place at a time, the source (a question of the first group) lends its activation to the target (one of "
-        "the second). The gap is their difference in entropy. The subject is the tokens in which they differ.",
+        "the second). The gap is their difference in entropy. The subject is the tokens in which they differ. "
+        "With so many cells, few pass the test on 20 pairs: --trace-pairs gives more.",
     ),
     "carriers": (
         "The heads that carry it",
@@ -78,7 +79,7 @@ def report_html(
     sections = [
         _section("entropy", seen.entropy),
         _with_heads(_section("locality", seen.locality), replay),
-        _attention(replay),
+        _attention(replay, has_map=not isinstance(seen.locality, str)),
         _section("variance", seen.variance),
         _section("probes", seen.probes),
         _section("tokens", seen.tokens),
@@ -138,11 +139,11 @@ def _with_heads(locality: Section, replay: Replay) -> Section:
     return replace(locality, view=replace(locality.view, charts=charts))
 
 
-def _attention(replay: Replay) -> Section:
+def _attention(replay: Replay, *, has_map: bool) -> Section:
     if not replay.heads:
         return Section("attention", *SECTIONS["attention"], View(NO_PATTERNS), None)
     sides = [side.first(N_COMPARED) for side in replay.heads]
-    chart = Chart.of("attention", last_token_figure(sides), HeadPicker.of(sides))
+    chart = Chart.of("attention", last_token_figure(sides), None if has_map else HeadPicker.of(sides))
     return Section("attention", *SECTIONS["attention"], View("", [chart]), None)
 
 

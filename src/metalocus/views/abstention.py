@@ -40,7 +40,9 @@ def abstention_figure(curves: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) 
         "Precision and recall",
         "Risk and coverage",
     ]
-    figure = panels(titles, rows=2, height=760, least_height=28 * (1 + len(tables)), horizontal_spacing=0.17)
+    figure = panels(
+        titles, rows=2, height=760, least_heights=[0, 28 * (1 + len(tables)), 0, 0], horizontal_spacing=0.17
+    )
     metrics = {method: table.set_index("metric") for method, table in tables.items()}
     base = next(iter(metrics.values()))
     line(figure, [0, 1], [0, 1], "chance", GREY, dash="dot", width=1)

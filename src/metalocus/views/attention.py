@@ -67,7 +67,7 @@ def last_token_figure(sides: Sequence[Folded]) -> go.Figure:
     titles = [literal(side.question if len(side.question) <= 70 else side.question[:69] + "…") for side in sides]
     rows_height = 24 * len(sides[0].heads)
     figure = panels(
-        titles, height=240 + rows_height, least_height=rows_height, shared_yaxes=True, horizontal_spacing=0.09
+        titles, height=240 + rows_height, least_heights=[rows_height], shared_yaxes=True, horizontal_spacing=0.09
     )
     most = max(float(side.patterns[:, -1].max()) for side in sides)
     for col, side in enumerate(sides, 1):

@@ -47,7 +47,7 @@ def lens_figure(curves: pd.DataFrame) -> go.Figure:
     axes(figure, "Block", "Median and quartiles (1 is on top)", col=2)
     if curves["gold_rank"].isna().all():
         figure.add_annotation(text="no gold answers", showarrow=False, row=1, col=2)
-    return figure.update_yaxes(type="log", tickformat="~s", autorange="reversed", col=2)
+    return figure.update_yaxes(type="log", tickformat=",~r", autorange="reversed", col=2)
 
 
 def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.ndarray, target: float) -> go.Figure:
@@ -56,7 +56,7 @@ def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.nda
     figure = panels(
         ["The circuit", "Share of the gap, by size"],
         height=int(np.clip(240 + 18 * n_rows, 440, 760)),
-        least_height=int(13 * n_rows),
+        least_heights=[int(13 * n_rows), 0],
     )
     axes(figure, "Token of the target", "Block")
     axes(figure, "Sites patched together", "Share recovered", col=2)
@@ -97,7 +97,7 @@ def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.nda
     )
     rule(figure, target, col=2, dash="dash")
     figure.add_vline(len(sites), line={"color": GREY, "width": 1, "dash": "dash"}, opacity=1, row=1, col=2)
-    figure.update_xaxes(type="log" if curve["size"].max() > 24 else "linear", col=2)
+    figure.update_xaxes(type="log" if curve["size"].max() > 24 else "linear", tickformat="~r", col=2)
     return figure.update_yaxes(tickformat=".0%", col=2)
 
 
@@ -119,7 +119,7 @@ def neurons_figure(neurons: pd.DataFrame, tests: pd.DataFrame) -> go.Figure:
             hovertext=names[chosen],
         )
     axes(figure, "Length of the output weight", "Variance of its cosines with the logits")
-    figure.update_yaxes(type="log", exponentformat="power", col=1)
+    figure.update_yaxes(type="log", tickformat="~r", col=1)
     if tests.empty:
         return figure
     measures = ["effect", "frozen_effect"]

@@ -16,7 +16,7 @@ IMAGES = ("pdf", "svg", "png")
 COLUMN = 3.3  # inches
 PIXELS_AN_INCH = 117  # at which the figures' 13-pixel text is 8 points
 DOTS_AN_INCH = {"png": 300, "svg": 96, "pdf": 96}
-PANEL_HEIGHT = 140
+PANEL_HEIGHT, ALL_PANELS = 160, 420  # pixels; so that four panels and their legend fit a page
 FORMULA = r"^(?=\s*[=+\-@＝＋－＠]|[\t\r])"  # where a spreadsheet would start to compute
 
 
@@ -26,7 +26,7 @@ def image_bytes(figure: Figure, kind: str, inches: float) -> bytes:
 
     drawn, width = json.loads(figure.to_json()), round(inches * PIXELS_AN_INCH)
     if width < drawn["layout"]["meta"]["least_width"]:
-        drawn["layout"] = stacked(drawn, PANEL_HEIGHT)
+        drawn["layout"] = stacked(drawn, min(PANEL_HEIGHT, ALL_PANELS // drawn["layout"]["meta"]["panels"]))
     options = {"format": kind, "width": width, "height": round(drawn["layout"]["height"])}
     try:
         scale = DOTS_AN_INCH[kind] / PIXELS_AN_INCH
@@ -46,8 +46,8 @@ def csv_bytes(frame: pd.DataFrame) -> bytes:
 
 
 def exact_bytes(frame: pd.DataFrame) -> bytes:
-    """Parquet. A column that mixes numbers and words, as positions can, becomes text."""
-    mixed = [name for name in frame if pd.api.types.infer_dtype(frame[name]) == "mixed-integer"]
+    """Parquet. A column of `Site`s, or of both numbers and words as positions can be, becomes text."""
+    mixed = [name for name in frame if pd.api.types.infer_dtype(frame[name]) in ("mixed", "mixed-integer")]
     return parquet_bytes(pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")), preserve_index=False))
 
 

@@ -67,7 +67,7 @@ def patch_curves_figure(
         "Mean curves, without noise",
         "Whose first token is likely",
     ]
-    figure = panels(titles, rows=2, height=720, least_height=29 * len(tests), horizontal_spacing=0.2)
+    figure = panels(titles, rows=2, height=720, least_heights=[0, 27 * len(tests), 0, 0], horizontal_spacing=0.2)
     _single_pairs(figure, rows[(rows["condition"] == PATCH) & (rows["pair"] < MOST_PAIRS)], pairs)
     patch = curves[curves["condition"] == PATCH]
     band = _band(patch, "change")
@@ -133,6 +133,8 @@ def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame, change: str, nam
     axes(figure, "α, the donor's share", "Block")
     axes(figure, "Block", change, col=2)
     axes(figure, "Block", "Share of pairs whose two tokens differ", col=3)
+    if len(blocks) <= 8:  # Plotly would put ticks between them
+        figure.update_yaxes(dtick=1, col=1).update_xaxes(dtick=1, col=2).update_xaxes(dtick=1, col=3)
     return figure.update_yaxes(range=[-0.02, 1.02], col=3)
 
 

@@ -3,6 +3,8 @@
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
+
 from metalocus.views.style import CHARACTER, TITLE_LINE, n_lines, wrapped
 
 Json = dict[str, Any]
@@ -14,10 +16,10 @@ def stacked(figure: Json, panel_height: int) -> Json:
     """The layout for a width of 340 pixels or more. Room for every title, tick and legend row is counted out."""
     layout = deepcopy(figure["layout"])
     about = layout["meta"]
-    height = max(panel_height, about.get("least_height", 0))
+    heights = np.resize(np.maximum(panel_height, about["least_heights"]), about["panels"]).tolist()
     suffixes = ["" if number == 1 else str(number) for number in range(1, about["panels"] + 1)]
     tops, bottom = [], 0.0
-    for suffix, title in zip(suffixes, layout["annotations"], strict=False):
+    for suffix, title, height in zip(suffixes, layout["annotations"], heights, strict=False):
         x, y = layout[f"xaxis{suffix}"], layout[f"yaxis{suffix}"]
         title["text"] = wrapped(title["text"], TITLE_WIDTH)
         _label(x, layout.get(_matched(x), x), AXIS_TITLE_WIDTH)
@@ -25,8 +27,8 @@ def stacked(figure: Json, panel_height: int) -> Json:
         tops.append(bottom + 14 + TITLE_LINE * n_lines(title["text"]))
         bottom = tops[-1] + height + _room_below(x)
 
-    plotted = tops[-1] + height - tops[0]
-    for suffix, title, top in zip(suffixes, layout["annotations"], tops, strict=False):
+    plotted = tops[-1] + heights[-1] - tops[0]
+    for suffix, title, top, height in zip(suffixes, layout["annotations"], tops, heights, strict=False):
         high = 1 - (top - tops[0]) / plotted
         low = max(0, high - height / plotted)
         layout[f"xaxis{suffix}"]["domain"], layout[f"yaxis{suffix}"]["domain"] = [0, 1], [low, high]
@@ -34,7 +36,7 @@ def stacked(figure: Json, panel_height: int) -> Json:
         if bar := layout.get(f"coloraxis{suffix}", {}).get("colorbar"):
             bar.update(x=1, y=(low + high) / 2, len=high - low)
 
-    below = bottom - tops[-1] - height
+    below = bottom - tops[-1] - heights[-1]
     named = [trace for trace in figure["data"] if trace.get("name") and trace.get("showlegend", True)]
     legend = {"orientation": "v", "xref": "paper", "x": 0, "xanchor": "left", "yref": "paper", "yanchor": "top"}
     layout["legend"] |= legend | {"y": -below / plotted, "font": {"size": 12}}

@@ -57,7 +57,7 @@ def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
         "Locality: mean attention within 3 tokens",
         f"Effect r. Blue: more local for {first}; orange: for {second}",
     ]
-    figure = panels(titles, height=560, least_height=9 * heads["layer"].nunique(), horizontal_spacing=0.18)
+    figure = panels(titles, height=560, least_heights=[9 * heads["layer"].nunique()], horizontal_spacing=0.18)
     text = [
         f"Head {h.layer}.{h.head} ({h.type})<br>locality {h.locality:.3f}; on the question's rows {h.own_locality:.3f}"
         f"<br>on the first token {h.sink:.3f}<br>{first} − {second}: {h.difference:+.4f}"

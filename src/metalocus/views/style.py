@@ -28,6 +28,7 @@ _AXIS = {
     "linecolor": INK,
     "ticks": "outside",
     "automargin": True,
+    "title": {"font": {"size": 13}},
 }
 _LOOK = {"xaxis": _AXIS, "yaxis": _AXIS, "plot_bgcolor": "white", "hovermode": "closest"}
 
@@ -58,9 +59,9 @@ def n_lines(text: str) -> int:
 
 
 def panels(
-    titles: Sequence[str], *, rows: int = 1, height: int = 440, least_height: int = 0, **options: Any
+    titles: Sequence[str], *, rows: int = 1, height: int = 440, least_heights: Sequence[int] = (0,), **options: Any
 ) -> go.Figure:
-    """Side by side. Where that is too narrow, a page or a file stacks them, each `least_height` tall or more."""
+    """Side by side. Where that is too narrow, a page or a file stacks them, none below its `least_heights`."""
     cols = -(-len(titles) // rows)
     least_width = (560, 760, 840, 840)[cols - 1]
     options = {"horizontal_spacing": 0.12, "vertical_spacing": 140 / height / max(rows - 1, 1)} | options
@@ -79,7 +80,7 @@ def panels(
         margin={"l": 60, "r": 20, "t": 26 + TITLE_LINE * max(map(n_lines, titles[:cols])), "b": 50},
         legend=legend | {"tracegroupgap": 0},
         hoverlabel={"align": "left", "bgcolor": "white", "font_color": INK},
-        meta={"panels": len(titles), "least_width": least_width, "least_height": least_height},
+        meta={"panels": len(titles), "least_width": least_width, "least_heights": list(least_heights)},
     )
 
 

@@ -79,4 +79,4 @@ def token_sweep_figure(frame: pd.DataFrame, curves: pd.DataFrame) -> go.Figure:
         )
     axes(figure, "Tokens of the answer", "r, beyond the cheap rivals")
     axes(figure, "Token of the answer", "Mean over the answers that reach it (nats)", col=2)
-    return figure.update_xaxes(type="log", tickformat="~g", col=1)
+    return figure.update_xaxes(type="log", tickformat="~g", minallowed=-0.02, col=1)

@@ -42,7 +42,7 @@ def trace_figure(cells: pd.DataFrame, component: str, noun: str, positions: Sequ
             cells, across = cells.assign(column=cells.groupby("layer").cumcount() + 1), "Rank in its block"
 
     n_blocks = cells["layer"].nunique()
-    figure = panels([title], height=int(np.clip(230 + 14 * n_blocks, 340, 720)), least_height=9 * n_blocks)
+    figure = panels([title], height=int(np.clip(230 + 14 * n_blocks, 340, 720)), least_heights=[9 * n_blocks])
     rows = cells["layer"].rank(method="dense").astype(int) - 1
     reach = cells["shown"][~cells["by_construction"]].abs().max()
     reach = reach if reach > 0 else 1
@@ -51,7 +51,11 @@ def trace_figure(cells: pd.DataFrame, component: str, noun: str, positions: Sequ
     z, about, heads = (
         cells.assign(row=rows).pivot(index="row", columns="column", values=name) for name in ("shown", "about", "head")
     )
-    bar = {"text": "Share of the gap recovered" if has_gap else "Change in the metric", "side": "right"}
+    bar = {
+        "text": "Share of the gap recovered" if has_gap else "Change in the metric",
+        "side": "right",
+        "font_size": 13,
+    }
     heatmap(
         figure,
         {"colorscale": TOWARDS_SOURCE, "cmin": -reach, "cmax": reach},

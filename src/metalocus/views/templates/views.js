@@ -49,12 +49,12 @@ window.metalocus.views ||= (() => {
     const Plotly = await library("plotly", box);
     let shown;
     async function draw() {
-      if (shown === layoutOf(chosen())) return box.offsetWidth && Plotly.Plots.resize(box);
+      if (shown === layoutOf(chosen())) return Plotly.relayout(box, {width: box.offsetWidth});
       shown = layoutOf(chosen());
       box.style.height = `${shown.height}px`;
       const filename = [name, ...(choice?.selectedIndex ? choice.value.match(/[\p{L}\p{N}]+/gu) : [])].join("-");
       const config = {displaylogo: false, typesetMath: false, showSendToCloud: false};
-      const {height, ...layout} = structuredClone(shown);  // the box has the height
+      const layout = {...structuredClone(shown), width: box.offsetWidth || undefined};  // it may be hidden as yet
       await Plotly.react(box, structuredClone(chosen().data), layout, {...config, toImageButtonOptions: {format: "svg", filename}});
     }
     drawInTurn(box, async () => {

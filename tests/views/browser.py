@@ -1,0 +1,64 @@
+"""A real browser, with every outside request blocked."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+needs_chromium = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="Chromium is not on PATH")
+HOSTILE = "=</script><s>&lt;<img src=x onerror=alert(1)> $x$ %{y}"
+NAMES = ("<s>real", "&lt;fake")
+# Pairs of a figure's upright texts that print over each other, and texts that leave their figure.
+COLLISIONS = """() => [...document.querySelectorAll('.js-plotly-plot')].flatMap(plot => {
+  const texts = plot.querySelectorAll('.annotation-text, .legendtext, [class$=title] text, [class$=tick] text, .cbaxis text');
+  const boxes = [...texts].filter(t => t.textContent.trim()).map(t => [t, t.getBoundingClientRect()]);
+  const slanted = t => /rotate\\(-?(30|45|60)/.test(t.getAttribute('transform')), all = plot.getBoundingClientRect();
+  const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 2 && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 4;
+  return boxes.flatMap(([t, a], i) => [
+    ...(a.left < all.left - 2 || a.right > all.right + 2 || a.top < all.top - 2 || a.bottom > all.bottom + 2 ? [[t.textContent]] : []),
+    ...boxes.slice(0, i).filter(([u, b]) => !(slanted(t) && slanted(u)) && meet(a, b)).map(([u]) => [t.textContent, u.textContent]),
+  ]);
+})"""  # noqa: E501
+
+
+@contextmanager
+def opened(url, width=1280, height=800):
+    """Leaving the block checks that the page raised no error and asked for nothing outside."""
+    with sync_playwright() as playwright:
+        quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=quiet).new_page(
+            viewport={"width": width, "height": height}
+        )
+        page.set_default_timeout(120_000)
+        faults = []
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("dialog", lambda dialog: (faults.append("an injected script ran"), dialog.dismiss()))
+        page.route(
+            lambda to: not to.startswith(("file:", "blob:", "http://127.0.0.1")),
+            lambda route: (faults.append(route.request.url), route.abort()),
+        )
+        page.goto(url)
+        yield page
+        assert faults == []
+        assert page.locator("s, img[src=x]").count() == 0
+
+
+def wait_for_views(page, plots, head_views=0):
+    page.wait_for_function(f"document.querySelectorAll('.js-plotly-plot .cartesianlayer').length >= {plots}")
+    page.wait_for_function(f"document.querySelectorAll('.circuits-vis canvas').length >= {head_views}")
+
+
+def click_cell(page, plot, x, y):
+    """At these data coordinates of the figure's first panel."""
+    plot.scroll_into_view_if_needed()
+    to_pixels = """(plot, [x, y]) => {
+      const {xaxis, yaxis} = plot._fullLayout, box = plot.getBoundingClientRect();
+      return [box.left + xaxis._offset + xaxis.l2p(x), box.top + yaxis._offset + yaxis.l2p(y)];
+    }"""
+    page.mouse.move(*plot.evaluate(to_pixels, [x, y]), steps=2)
+    page.wait_for_timeout(200)
+    page.mouse.down()
+    page.mouse.up()

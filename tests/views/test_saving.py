@@ -1,0 +1,64 @@
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import metalocus as ml
+from tests import synthetic
+from tests.views.browser import HOSTILE, needs_chromium, opened, wait_for_views
+
+PAIRS = [(f"{HOSTILE} {i}?", f"What is {i} x?") for i in range(6)]
+
+
+@pytest.fixture(scope="module")
+def sweep(model):
+    return ml.patch_sweep(model, PAIRS, layers=[0, 2], alphas=[0, 1], controls=["noise"], prompt=ml.Prompt())
+
+
+def test_a_frame_is_exact_as_parquet_and_inert_as_csv(sweep, model, tmp_path):
+    sweep.save(tmp_path / "rows.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "rows.parquet"), sweep.frame, check_dtype=False)
+    sweep.save(tmp_path / "rows.CSV")
+    rows = pd.read_csv(tmp_path / "rows.CSV")
+    assert rows.donor.tolist() == [f"'{text}" for text in sweep.frame.donor]
+    assert rows.change.tolist() == pytest.approx(sweep.frame.change.tolist())
+    assert (rows.change < 0).any()
+
+
+@needs_chromium
+def test_a_figure_fits_a_papers_column(tmp_path):
+    result = ml.variance_sweep(synthetic.cache(synthetic.labels(60)))
+    result.save(tmp_path / "figure.pdf")
+    width, height = re.search(rb"/MediaBox \[0 0 ([\d.]+) ([\d.]+)", (tmp_path / "figure.pdf").read_bytes()).groups()
+    assert float(width) / 72 == pytest.approx(3.3, abs=0.05)
+    assert float(height) / 72 < 6
+    result.save(tmp_path / "figure.png", width=7.2)
+    assert int.from_bytes((tmp_path / "figure.png").read_bytes()[16:20]) == pytest.approx(7.2 * 300, abs=3)
+
+
+def test_a_missing_browser_and_bad_options_say_what_to_do(sweep, tmp_path, monkeypatch):
+    monkeypatch.setenv("BROWSER_PATH", str(tmp_path / "absent"))
+    bad = {"a.svg": ({}, "plotly_get_chrome"), "a.doc": ({}, ".pdf"), "a.pdf": ({"width": 600}, "inches")}
+    for name, (options, words) in (bad | {"a.csv": ({"layer": 0}, "whole result")}).items():
+        with pytest.raises(ml.MetalocusError, match=words):
+            sweep.save(tmp_path / name, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_block_that_was_not_patched_is_blank(sweep):
+    heatmap = sweep.plot().data[0]
+    assert dict(zip(heatmap.y, np.isnan(heatmap.z).all(axis=1), strict=True)) == {0: False, 1: True, 2: False}
+
+
+@needs_chromium
+def test_a_page_shows_any_blocks_curves_and_keeps_its_ticks_on_a_zoom(sweep, tmp_path):
+    sweep.save(tmp_path / "sweep.html")
+    with opened((tmp_path / "sweep.html").as_uri()) as page:
+        wait_for_views(page, 1)
+        page.select_option(".choice", "block 2")
+        page.get_by_text("Patching block 2").wait_for()
+        page.evaluate(
+            "metalocus.plotly.then(P => P.relayout(document.querySelector('.plot'), {'xaxis.range': [0.21, 0.24]}))"
+        )
+        assert page.locator(".xtick").count() > 2
