@@ -46,8 +46,8 @@ def variance_sweep(cache: Cache, *, min_effect: float = 0.1, by_category: bool =
 
     Example:
         >>> sweep = ml.variance_sweep(cache)
-        >>> sweep.peak in sweep.frame["layer"].tolist()
-        True
+        >>> sweep.frame["hook"][21], 0 <= sweep.peak < 30
+        ('blocks.20.hook_resid_post', True)
     """
     min_effect = checked_fraction(min_effect, "min_effect", closed=True)
     groups = Groups.of(cache, by_category=by_category)

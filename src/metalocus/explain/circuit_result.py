@@ -142,7 +142,7 @@ def _verdict(sufficiency: Effect, random_sets: np.ndarray) -> str:
     if not len(random_sets):
         return "No random set ran as a control, so any such set might do that."
     p = rank_p(sufficiency.value, random_sets)
-    random = f"{len(random_sets)} random sets, which recover {random_sets.mean():.0%} on average".replace("-", "−")
+    random = f"{len(random_sets)} random sets, which recover {random_sets.mean():z.0%} on average".replace("-", "−")
     if sufficiency.p is None or sufficiency.p > LEVEL or not sufficiency.value > 0:
         return f"That is not confirmed as an effect (p = {sufficiency.p:.2g}); beside it are {random}."
     if p > LEVEL:
@@ -157,4 +157,4 @@ def _gap(pairs: pd.DataFrame, seed: int) -> Effect:
 def _percent(effect: Effect) -> str:
     if np.isnan(effect.value):
         return "an undefined share, as they have no gap"
-    return f"{effect.value:.0%} [{effect.low:.0%}, {effect.high:.0%}]".replace("-", "−")
+    return f"{effect.value:z.0%} [{effect.low:z.0%}, {effect.high:z.0%}]".replace("-", "−")

@@ -76,6 +76,7 @@ def last_token_figure(sides: Sequence[Folded]) -> go.Figure:
             figure,
             {"colorscale": SEQUENTIAL, "cmin": 0, "cmax": most},
             col=col,
+            bar={"nticks": 3},
             z=weights,
             x=list(range(len(labels))),
             y=[f"head {name}" for name in side.heads],
