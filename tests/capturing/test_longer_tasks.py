@@ -149,6 +149,17 @@ def test_a_response_past_the_context_is_named(model):
         ml.capture(model, ["Who?", ml.Question("Why?", response="x " * 300)], prompt=BARE)
 
 
+def test_questions_that_differ_only_in_a_slot_are_separate_evidence(model):
+    prompt = ml.Prompt("In {place}: {question}")
+    asked = [ml.Question("Who?", extra={"place": f"town {number}"}) for number in range(12)]
+    pairs = list(zip(asked[:6], asked[6:], strict=True))
+    assert ml.patch_sweep(model, pairs, prompt=prompt, controls=()).pairs.unit.nunique() == 6
+    assert ml.trace(model, pairs, prompt=prompt).data.units.max() == 5
+    edit = {"sites": [ml.Site("head", 1, 0)], "how": "zero", "n_random": 0, "max_new_tokens": 1}
+    effect = ml.ablate(model, asked, prompt=prompt, **edit).effect
+    assert effect.low < effect.high
+
+
 def test_pairs_that_differ_only_in_their_passage_are_patched_as_two(model):
     pair = [ml.Question("Who?", context=passage) for passage in PASSAGES]
     frame = ml.patch_sweep(model, [pair], layers=2, alphas=[0, 1], controls=(), prompt=BARE).frame

@@ -60,6 +60,7 @@ def test_a_request_is_certified_unless_it_changes_what_was_calibrated(method, fi
         {"stop": ends.answer[2:], "max_tokens": 50},
         {"before": [SYSTEM]},
         {"before": TURNS},
+        {"before": TURNS[:1]},
         {"extra_body": {"metalocus": {"context": "A passage."}}},
     ]
     with in_a_thread(model, fitted(method, threshold=1e9)) as server:
@@ -89,6 +90,12 @@ def test_only_the_forms_of_calibration_are_certified(model, fitted):
         assert not server.ask("Who?", before=forms[0]).metalocus["certified"]  # it has no certificate
 
 
+def test_supplied_answers_or_one_odd_question_calibrate_no_other_form(model):
+    asked = [ml.Question(f"What is {i}?", response="It", known=i % 2 == 0) for i in range(30)]
+    cache = ml.capture(model, [*asked, ml.Question("Who?", known=True)], max_new_tokens=1)
+    assert not ml.fit_abstainer(cache, "entropy", coverage=0.5).was_calibrated_for(ml.Question("Why?"))
+
+
 @pytest.mark.parametrize(("method", "decodes"), [("probe", False), ("answer_probe", True)])
 def test_no_word_of_a_withheld_answer_goes_out(method, decodes, fitted, model):
     with in_a_thread(model, fitted(method, threshold=-1e9), abstention="Pass.") as server:
@@ -108,7 +115,8 @@ def test_sampling_follows_the_distribution_and_its_seed(fitted, model):
 
 
 def test_the_fallback_hears_the_callers_words_and_only_the_operators_key(fitted, model, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "unrelated-secret")
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "unrelated-secret")
     with Larger() as larger, in_a_thread(model, fitted("probe", threshold=-1e9), fallback=larger.url) as server:
         reply = server.ask("Who?", before=[SYSTEM], max_tokens=5, extra_body={"base_url": "ignored"})
         assert words(server.ask("Why?", stream=True)) == "big: Why?"

@@ -151,7 +151,7 @@ def checked_cache(cache: object) -> Cache:
 
 def effect_of(row: pd.Series, r: str, p: str) -> Effect:
     """One of the effects in a row of `Groups.compare`, by its columns."""
-    return Effect("r", *(float(row[name]) for name in (r, f"{r}_low", f"{r}_high", p)))
+    return Effect.of("r", row, (r, f"{r}_low", f"{r}_high", p))
 
 
 def checked_r(frame: pd.DataFrame) -> pd.Series:

@@ -1,7 +1,6 @@
 """One answer, with each token coloured by the model's doubt."""
 
 from dataclasses import dataclass, replace
-from numbers import Integral
 
 import pandas as pd
 from plotly.graph_objects import Figure
@@ -9,6 +8,7 @@ from plotly.graph_objects import Figure
 from metalocus.analysis.groups import checked_cache
 from metalocus.cache.cache import Cache
 from metalocus.errors import InputError
+from metalocus.sites import is_whole_number
 from metalocus.views.parts import View
 from metalocus.views.result import Result
 from metalocus.views.tokens import ColouredAnswer, token_figure
@@ -43,7 +43,7 @@ def show_tokens(cache: Cache, row: int) -> AnswerTokens:
         True
     """
     size = len(checked_cache(cache))
-    if isinstance(row, bool) or not isinstance(row, Integral) or not -size <= int(row) < size:
+    if not is_whole_number(row) or not -size <= int(row) < size:
         raise InputError(f"There is no row {row!r} in this cache. Give a whole number from 0 to {size - 1}.")
     row %= size
     one = cache[row]

@@ -164,9 +164,8 @@ def most_heads(session: Session, questions: Sequence[Question], n_weights: int) 
 
 def _sizes(session: Session, prompts: list[Tokens]) -> tuple[int, int]:
     """One head's weights: as drawn, with the prefix folded, and whole."""
-    return sum((len(tokens) - session.n_shared(tokens)) ** 2 for tokens in prompts), sum(
-        len(tokens) ** 2 for tokens in prompts
-    )
+    drawn = sum((len(tokens) - session.n_shared(tokens)) ** 2 for tokens in prompts)
+    return drawn, sum(len(tokens) ** 2 for tokens in prompts)
 
 
 def _highest(session: Session, prompts: list[Tokens], ranking: str | None) -> list[Head]:

@@ -212,13 +212,15 @@ def _sites(backend: Backend, hooks: Sequence[str]) -> list[str]:
     """The residual sites, then the user's in a fixed order."""
     standard, extra = residual_sites(backend.n_layers), set()
     is_list = isinstance(hooks, Iterable) and not isinstance(hooks, str | bytes) and getattr(hooks, "ndim", 1) > 0
-    for name in hooks if is_list else [] if hooks is None else [hooks]:
+    single = [] if hooks is None else [hooks]
+    for name in hooks if is_list else single:
         if not isinstance(name, str) or name.endswith(("pattern", "attn_scores")):
             raise InputError(f"hooks takes names of sites with one vector for each token, not {name!r}.")
         short = next((form for form in (name, f"hook_{name}") if f"blocks.0.{form}" in backend.points), None)
-        extra |= (
-            {f"blocks.{b}.{short}" for b in range(backend.n_layers)} if short and name not in backend.points else {name}
-        )
+        if short and name not in backend.points:
+            extra |= {f"blocks.{block}.{short}" for block in range(backend.n_layers)}
+        else:
+            extra.add(name)
     for site in [*standard, *extra]:
         backend.point(site)
     return standard + sorted(extra - set(standard), key=lambda site: (kind_of(site), block_of(site) or 0))

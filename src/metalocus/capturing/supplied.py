@@ -54,5 +54,6 @@ def _answer(session: Session, tokens: list[int], logits: Logits, stops: Bool[Ten
 
     scores = in_pieces(read, logits[: len(ids)], torch.as_tensor(ids, device=logits.device))
     session.backend.check_finite(scores)
-    stop = "length" if is_own_and_cut else "line_end" if has_break[end] and not ends_turn[end] else "end_of_turn"
+    ending = "line_end" if has_break[end] and not ends_turn[end] else "end_of_turn"
+    stop = "length" if is_own_and_cut else ending
     return Answer(limit, ids, scores[:, 0].tolist(), scores[:, 1].tolist(), stop)

@@ -13,9 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from metalocus.causal.bench import SOURCE, Bench
+from metalocus.causal.bench import Bench
 from metalocus.causal.effects import Changes, Grid, Progress
-from metalocus.causal.token_pairs import TokenPair
+from metalocus.causal.token_pairs import SOURCE, TokenPair
 from metalocus.engine.edits import Edit, Keep
 from metalocus.engine.metrics import LOGITS, Metric
 from metalocus.sites import EMBEDDING

@@ -1,14 +1,14 @@
 """Pairs that have been run once, so that any site of one side can be patched into the other."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
 from metalocus.causal.scoring import Scored, Scoring, usable
-from metalocus.causal.token_pairs import TokenPair
+from metalocus.causal.token_pairs import SOURCE, TARGET, TokenPair
 from metalocus.engine.edits import Edit, Keep, Text, Trial
 from metalocus.engine.session import Session
 from metalocus.errors import InputError
@@ -16,8 +16,12 @@ from metalocus.sites import block_of, hook_name, kind_of
 from metalocus.text.align import stretches
 
 R = TypeVar("R")
-SOURCE, TARGET = 0, 1
 MOST_PAIRS = 16  # in a batch on a CPU, where more would take memory and gain no speed
+
+
+class Unpatched(NamedTuple):
+    source: float
+    target: float
 
 
 class Bench:
@@ -34,9 +38,11 @@ class Bench:
         self._targets = scored.targets
         self.pairs = [pairs[place] for place in usable(self.metric, scored)]
         """Those that the metric can use."""
-        unpatched = self.batch.measure([self.trial(pair, (), side) for pair in pairs for side in (0, 1)], self.metric)
+        trials = [self.trial(pair, (), side) for pair in pairs for side in (SOURCE, TARGET)]
+        unpatched = self.batch.measure(trials, self.metric)
         self.backend.check_finite(unpatched)
-        self.unpatched = {pair.number: both for pair, both in zip(pairs, unpatched.view(-1, 2).tolist(), strict=True)}
+        by_pair = unpatched.view(-1, 2).tolist()
+        self.unpatched = {pair.number: Unpatched(*both) for pair, both in zip(pairs, by_pair, strict=True)}
         """Each pair's metric on its source and on its target."""
 
     def activation(self, hook: str, pair: TokenPair, side: int, tokens: range) -> Float[Tensor, "token width"]:
@@ -92,9 +98,8 @@ def on_benches(
     """`work` on each batch of pairs, with how many pairs that was."""
     backend = session.backend
     neurons = sum(backend.width("neuron", block_of(hook) or 0) for hook in keep.hooks if kind_of(hook) == "mlp.post")
-    kept_size = (neurons + len(keep.hooks) * backend.d_model) / (
-        2 * backend.n_layers * backend.d_model
-    )  # in tokens' keys
+    kept_width = neurons + len(keep.hooks) * backend.d_model
+    kept_size = kept_width / (2 * backend.n_layers * backend.d_model)  # in tokens' keys and values
     least = session.budget // MOST_PAIRS if backend.device.type == "cpu" else 1
 
     def cost(pair: TokenPair) -> int:

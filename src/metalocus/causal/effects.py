@@ -11,9 +11,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metalocus.backends.projection import Projection
-from metalocus.causal.bench import TARGET, Bench
+from metalocus.causal.bench import Bench
 from metalocus.causal.spots import Spot
-from metalocus.causal.token_pairs import TokenPair
+from metalocus.causal.token_pairs import TARGET, TokenPair
 from metalocus.engine.edits import Edit, Keep, Trial
 from metalocus.errors import ModelError
 from metalocus.sites import COMPONENTS, hook_name, resid_post
@@ -93,7 +93,7 @@ def direct(bench: Bench, grid: Grid, progress: Progress) -> Changes:
     def trials() -> Iterator[tuple[int, tuple[int, int, list[int]], Trial]]:
         projections = lru_cache(maxsize=1)(partial(bench.backend.driver.projection, grid.component))
         for (place, layer), pair in product(enumerate(grid.layers), bench.pairs):
-            last = range(len(pair.target) - 1, len(pair.target))  # no other token has a direct path
+            last = pair.last  # no other token has a direct path
             spots = [n for n, spot in enumerate(grid.active(pair.number)) if last.start in spot.changeable]
             for unit, written in enumerate(_written(bench, grid, pair, layer, projections) if spots else ()):
                 edit = Edit("resid_post", last_block, last, written[None], adds=True)
@@ -110,7 +110,7 @@ def _written(
     bench: Bench, grid: Grid, pair: TokenPair, layer: int, projections: Callable[[int], Projection]
 ) -> Float[Tensor, "unit d_model"]:
     """What patching each unit at the last token adds to the residual stream."""
-    last = range(len(pair.target) - 1, len(pair.target))
+    last = pair.last
 
     def target(component: str) -> Tensor:
         return bench.activation(hook_name(component, layer), pair, TARGET, last).float()

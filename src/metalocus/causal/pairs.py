@@ -14,7 +14,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from metalocus.analysis.groups import checked_cache
 from metalocus.cache.cache import Cache
-from metalocus.cache.store import Manifest
+from metalocus.cache.manifest import Manifest
 from metalocus.errors import InputError, NotTestableError, checked_count, warn
 from metalocus.questions.grading import normalize
 from metalocus.questions.keys import identity_of
@@ -55,12 +55,16 @@ class Pairs(list[Pair]):
     @property
     def frame(self) -> pd.DataFrame:
         """A row for each pair. Pairs that share a question, a rewording or a group have one `unit`."""
+        return self.frame_under(self.prompt)
+
+    def frame_under(self, prompt: Prompt | None) -> pd.DataFrame:
+        """Questions of one wording are different ones where the prompt fills its slots from them differently."""
         rows: list[tuple] = [
             (number, k.category, k.text, _gold(k), u.text, _gold(u)) for number, (k, u) in enumerate(self)
         ]
         rows = [tuple(np.nan if value is None else value for value in row) for row in rows]
         frame = pd.DataFrame(rows, columns=["pair", "category", "known", "known_answer", "unknown", "unknown_answer"])
-        units = units_of([question for pair in self for question in pair], self.prompt).reshape(-1, 2)
+        units = units_of([question for pair in self for question in pair], prompt).reshape(-1, 2)
         return frame.assign(unit=joined(units.tolist(), 2 * len(self))[units[:, 0]])
 
     def __repr__(self) -> str:

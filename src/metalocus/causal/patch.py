@@ -111,11 +111,22 @@ def patch_with(
     if origin and origin.by_wording:
         notes.append("The pairs were matched by wording, as the questions have no categories.")
     notes += left_out_note(len(pairs) - frame["pair"].nunique(), len(pairs))
-    given = [
-        block for block in blocks if block == n_layers - 1 or position == "all" or (position, block) == ("differing", 0)
+    foregone = [
+        block
+        for block in blocks
+        if block == n_layers - 1 or position == "all" or (position == "differing" and block == 0)
     ]
     names = origin.names if origin else NAMES
-    return summarise(frame, pairs.frame, conditions[1:], names, notes, seed, scoring=scoring, by_construction=given)
+    return summarise(
+        frame,
+        pairs.frame_under(session.text.prompt),
+        conditions[1:],
+        names,
+        notes,
+        seed,
+        scoring=scoring,
+        by_construction=foregone,
+    )
 
 
 def patched_layers(layers: object, n_layers: int) -> list[int]:

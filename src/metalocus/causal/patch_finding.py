@@ -75,10 +75,7 @@ def largest_change(tests: pd.DataFrame) -> int:
 
 
 def change_of(row: pd.Series, scoring: Scoring) -> Effect:
-    return Effect(
-        f"change in {scoring.unit or scoring.noun}",
-        *(float(row[name]) for name in ("change", "low", "high", "p_adjusted")),
-    )
+    return Effect.of(f"change in {scoring.unit or scoring.noun}", row, ("change", "low", "high", "p_adjusted"))
 
 
 def finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: float, scoring: Scoring) -> str:

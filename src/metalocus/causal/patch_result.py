@@ -13,7 +13,7 @@ from metalocus.causal.patch_finding import MATCHED, RIVALS, change_of, finding, 
 from metalocus.causal.scoring import ENTROPY, Scoring
 from metalocus.errors import InputError
 from metalocus.stats import Effect, cell_means, paired_means, proportion_interval, ratio, seeded
-from metalocus.stats.recovery import ROUNDING
+from metalocus.stats.recovery import without_noise
 from metalocus.views.interventions import PATCH, condition_in_words, patch_curves_figure, patch_map_figure
 from metalocus.views.parts import Chart, View
 from metalocus.views.result import Result
@@ -71,7 +71,7 @@ def summarise(
 ) -> PatchSweep:
     """Args: `by_construction` are the blocks whose patch can tell nothing; left out, the model's last."""
     change = frame["entropy"] - frame["baseline_entropy"] if scoring is ENTROPY else frame["value"] - frame["baseline"]
-    frame = frame.assign(change=change.mask(change.abs() < ROUNDING, 0.0))
+    frame = frame.assign(change=without_noise(change))
     last = frame[frame["alpha"] == frame["alpha"].max()]
     ends = {
         condition: rows.pivot(index="pair", columns="layer", values="change")

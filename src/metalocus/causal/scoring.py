@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from metalocus.causal.token_pairs import TokenPair
+from metalocus.causal.token_pairs import SOURCE, TARGET, TokenPair
 from metalocus.engine.batch import Batch
 from metalocus.engine.edits import Text, Trial
 from metalocus.engine.metrics import LOGITS, Logits, Metric, Targets, entropy_of, log_probabilities
@@ -55,13 +55,12 @@ class Scoring:
 
     @property
     def axis_title(self) -> str:
-        return f"Change in {self.name.replace('_', ' ').replace('custom', 'the metric')}" + f" ({self.unit})" * bool(
-            self.unit
-        )
+        what = "the metric" if self.name == "custom" else self.name.replace("_", " ")
+        return f"Change in {what} ({self.unit})" if self.unit else f"Change in {what}"
 
     def text(self, pair: TokenPair, tokens: Tokens, start: int) -> Text:
         """One of the pair's texts, ready to be edited from token `start` on."""
-        answer = pair.answers[0] if self.reads_answer and pair.answers[0] else [0]
+        answer = (pair.answers[SOURCE] if self.reads_answer else None) or [0]  # the last token is never fed
         return Text.kept_from(np.append(tokens, answer[:-1]).astype(np.int32), start, len(answer))
 
 
@@ -98,7 +97,7 @@ def _entropy(_scored: Scored) -> Metric:
 
 
 def _logit_diff(scored: Scored) -> Metric:
-    columns = torch.stack([scored.first_tokens(0), scored.first_tokens(1)], dim=1)
+    columns = torch.stack([scored.first_tokens(SOURCE), scored.first_tokens(TARGET)], dim=1)
     return Metric(lambda two, _: two[:, 0].float() - two[:, 1].float(), columns)
 
 
@@ -107,11 +106,13 @@ def _logprob(tokens: Int[Tensor, " target"]) -> Metric:
 
 
 def _gold_logprob(scored: Scored) -> Metric:
-    return _logprob(scored.first_tokens(0))
+    return _logprob(scored.first_tokens(SOURCE))
 
 
 def _answer_logprob(scored: Scored) -> Metric:
-    return _logprob(torch.as_tensor([token for answer in scored.answers(0) for token in answer], device=scored.device))
+    return _logprob(
+        torch.as_tensor([token for answer in scored.answers(SOURCE) for token in answer], device=scored.device)
+    )
 
 
 def _kl(scored: Scored) -> Metric:

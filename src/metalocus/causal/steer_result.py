@@ -9,7 +9,7 @@ from plotly.graph_objects import Figure
 from scipy import stats
 
 from metalocus.stats import LEVEL, Effect, Units, cell_means, paired_means
-from metalocus.stats.recovery import ROUNDING
+from metalocus.stats.recovery import without_noise
 from metalocus.views.interventions import steer_figure
 from metalocus.views.result import Result
 
@@ -31,12 +31,12 @@ class SteerSweep(Result):
 
 def summarise(frame: pd.DataFrame, layer: int, seed: int, units: Units) -> SteerSweep:
     change = frame["entropy"] - frame["baseline_entropy"]
-    frame["change"] = change.mask(change.abs() < ROUNDING, 0.0)
+    frame["change"] = without_noise(change)
     curves = cell_means(frame, ["draw", "strength"], ["entropy", "change", "p_gold", "top_changed"])
 
     slopes = pd.DataFrame(_slopes(frame)).groupby(units).mean().to_numpy()
     test = paired_means(slopes[:, :1], seed=seed).iloc[0]
-    effect = Effect("slope in nats", *(float(test[name]) for name in ("mean", "low", "high", "p")))
+    effect = Effect.of("slope in nats", test)
     others = slopes[:, 1:].mean(axis=0)
     p_random = _p_among(effect.value, others)
 

@@ -10,16 +10,18 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from metalocus.cache.store import Manifest
+from metalocus.cache.manifest import Manifest
 from metalocus.causal.pairs import Pair, as_pairs
 from metalocus.engine.session import Session
 from metalocus.errors import InputError
 from metalocus.questions.keys import identity_of
+from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 from metalocus.text.align import Alignment
 from metalocus.text.ids import as_ids
 from metalocus.text.render import Tokens
 
+SOURCE, TARGET = 0, 1
 Side = Question | Tokens
 Answer = list[int] | None  # `None` stands for the model's own top token
 DEFAULT_PROMPT_USED = "These pairs brought no prompt, so the default was used. Pass prompt= if they need another."
@@ -35,6 +37,11 @@ class TokenPair:
     """As they were given, with their cache if `make_pairs` made them."""
     unit: int
     """Equal for pairs that are no separate evidence: repeats, and those that share a question or its rewording."""
+
+    @property
+    def last(self) -> range:
+        """The target's last token."""
+        return range(len(self.target) - 1, len(self.target))
 
     @cached_property
     def alignment(self) -> Alignment:
@@ -79,7 +86,7 @@ def encode_pairs(session: Session, pairs: Sequence[Sequence[Side]], answers: Any
         not hasattr(answers, "__len__") or isinstance(answers, str) or len(answers) != len(pairs)
     ):
         raise InputError(f"answers must hold a (source's, target's) answer for each of the {len(pairs)} pairs.")
-    encoded, units = [], _units(pairs)
+    encoded, units = [], _units(pairs, session.text.prompt)
     for number, (sides, given) in enumerate(
         zip(pairs, [None] * len(pairs) if answers is None else answers, strict=True)
     ):
@@ -93,11 +100,12 @@ def encode_pairs(session: Session, pairs: Sequence[Sequence[Side]], answers: Any
     return encoded
 
 
-def _units(pairs: Sequence[Sequence[Side]]) -> list[int]:
+def _units(pairs: Sequence[Sequence[Side]], prompt: Prompt) -> list[int]:
     if all(isinstance(side, Question) for sides in pairs for side in sides):
-        return as_pairs(pairs).frame["unit"].tolist()
+        return as_pairs(pairs).frame_under(prompt)["unit"].tolist()
     contents = [
-        repr([identity_of(side) if isinstance(side, Question) else side.tolist() for side in sides]) for sides in pairs
+        repr([identity_of(side, prompt) if isinstance(side, Question) else side.tolist() for side in sides])
+        for sides in pairs
     ]
     return pd.factorize(np.array(contents))[0].tolist()
 

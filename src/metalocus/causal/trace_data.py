@@ -150,7 +150,7 @@ class TraceData:
     def _by_construction(self, position: Position, layers: pd.Series) -> pd.Series:
         """Patching the stream says nothing where it is the whole output, or still just the token that differs."""
         if COMPONENTS[self.component].stream is None:
-            return layers < 0
+            return pd.Series(False, index=layers.index)
         spots = [(p.subject, s.changeable) for p in self.pairs for s in p.active if s.position == position]
 
         def mostly(holds: list[bool]) -> bool:

@@ -10,7 +10,7 @@ from metalocus.causal.spots import Position
 from metalocus.causal.trace_data import TraceData
 from metalocus.sites import COMPONENTS, Site
 from metalocus.stats import LEVEL, Effect, Units, paired_means
-from metalocus.stats.recovery import ROUNDING
+from metalocus.stats.recovery import without_noise
 from metalocus.views.result import blocks_in_words
 
 NAMED = 5
@@ -28,9 +28,9 @@ PLACES = {
 
 def gap_test(gaps: Float[np.ndarray, " pair"], units: Units, seed: int) -> Effect:
     """The sources' mean minus the targets', with a pair and its repeats counted once."""
-    by_unit = pd.Series(gaps).mask(np.abs(gaps) < ROUNDING, 0.0).groupby(units).mean()
+    by_unit = without_noise(pd.Series(gaps)).groupby(units).mean()
     test = paired_means(by_unit.to_numpy()[:, None], seed=seed).iloc[0]
-    return Effect("gap", *(float(test[name]) for name in ("mean", "low", "high", "p")))
+    return Effect.of("gap", test)
 
 
 def site_of(component: str, cell: pd.Series) -> Site:

@@ -44,8 +44,9 @@ class Trace(Shown):
     def caveats(self) -> tuple[str, ...]:  # type: ignore[override]
         words = ["Intervals are from resampling pairs, and tests from flipping their signs, corrected over all cells."]
         if count := int(self.cells["by_construction"].sum()):
+            cells = "1 cell is" if count == 1 else f"{count} cells are"
             words.append(
-                f"{count} cells are true by construction, and left out of the finding: the stream after the last block "
+                f"{cells} true by construction, and left out of the finding: the stream after the last block "
                 "at the last token, in the first block at the tokens that differ, or at all tokens at once."
             )
         if self.data.metric == "entropy":
@@ -89,8 +90,10 @@ class Trace(Shown):
     @property
     def picker(self) -> HeadPicker | None:
         """For a trace of heads, what a click on the figure opens."""
+        if not self.patterns:
+            return None
         first = self.top(1)[0]
-        return HeadPicker(self.patterns, f"{first.layer}.{first.unit}") if self.patterns else None
+        return HeadPicker(self.patterns, f"{first.layer}.{first.unit}")
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from metalocus.causal.attribution import attributed, attribution_keep
-from metalocus.causal.bench import Bench, on_benches
+from metalocus.causal.bench import Bench, Unpatched, on_benches
 from metalocus.causal.effects import Cell, Changes, Grid, Progress, direct, direct_keep, patched
 from metalocus.causal.forecast import warn_if_long
 from metalocus.causal.scoring import NO_USABLE_PAIR, Scoring
@@ -111,18 +111,18 @@ class Tracer:
         n_trials: int,
         *,
         from_first_difference: bool = False,
-    ) -> dict[int, tuple[np.ndarray, list[float]]]:
+    ) -> dict[int, tuple[np.ndarray, Unpatched]]:
         """By its number, each usable pair's changes and its two unpatched values, from every worker."""
         own = self.workers.share(list(self.pairs))
         starts = {pair.number: grid.first_token(pair) for pair in own}
         if from_first_difference:
             starts |= {pair.number: pair.alignment.changeable.start for pair in own if grid.active(pair.number)}
-        found: dict[int, tuple[np.ndarray, list[float]]] = {}
+        found: dict[int, tuple[np.ndarray, Unpatched]] = {}
         n_done = 0
         shape = "{l_bar}{bar}| {n:.1f}/{total} pairs [{elapsed}<{remaining}]"
         with self.workers.progress(total=len(own), desc=title, bar_format=shape, delay=1) as progress:
 
-            def work(bench: Bench) -> dict[int, tuple[np.ndarray, list[float]]]:
+            def work(bench: Bench) -> dict[int, tuple[np.ndarray, Unpatched]]:
                 changes = effect(bench, lambda share: progress.update(0.999 * share * len(bench.pairs)))
                 return {number: (change, bench.unpatched[number]) for number, change in changes.items()}
 
@@ -132,12 +132,12 @@ class Tracer:
                 progress.update(n_done - progress.n)
         return dict(self.workers.gather(list(found.items())))
 
-    def _traced(self, pair: TokenPair, grid: Grid, changes: np.ndarray, unpatched: list[float]) -> PairTrace:
+    def _traced(self, pair: TokenPair, grid: Grid, changes: np.ndarray, unpatched: Unpatched) -> PairTrace:
         return PairTrace(
             number=pair.number,
             unit=pair.unit,
-            source=unpatched[0],
-            target=unpatched[1],
+            source=unpatched.source,
+            target=unpatched.target,
             subject=pair.alignment.subject,
             tokens=self.session.text.show(pair.target, running=True),
             spots=list(grid.spots[pair.number]),

@@ -51,6 +51,6 @@ def serve(
         abstainer = open_abstainer(folder, method)
         loaded = model_for(abstainer, model, device, device_map)
         app = make_app(loaded, abstainer, open_drift(folder, abstainer), settings, token_budget)
-        promise = "" if abstainer.certified else " No reply will be certified: for that, run with --risk."
+        promise = "" if abstainer.certified else " It has no certificate from --risk, so no reply is certified."
         typer.echo(f"{abstainer}{promise}\nServing at {address_of(reserved)}/v1")
         listen(app, reserved)

@@ -57,7 +57,8 @@ class Session:
         with self.backend.evaluating():
             for number, text in enumerate(texts):
                 route = self.router.choose(keep.hooks, len(text) + keep.room)
-                apart = number if self.backend.runs_users_code else 0 if route is Route.TREE else len(text)
+                length = 0 if route is Route.TREE else len(text)  # only the tree mixes lengths
+                apart = number if self.backend.runs_users_code else length
                 groups[route, apart, text.tokens[: text.lead].tobytes()].append(number)
             passes = [
                 (members, self._pass(route, [texts[number] for number in members], keep))

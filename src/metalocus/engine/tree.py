@@ -76,7 +76,8 @@ class TreePass:
     def read(self, trials: Sequence[Trial], metric: Metric, targets: Targets) -> Float[Tensor, "read ..."]:
         """The metric at each token that the trials read, in order."""
         resid, parts = self._last_residuals(trials), []
-        size = len(resid) if metric.columns is not None else 160 if resid.is_cpu else 1024  # rows of a whole vocabulary
+        whole_vocabulary_rows = 160 if resid.is_cpu else 1024
+        size = whole_vocabulary_rows if metric.columns is None else len(resid)
         for rows, own_targets in zip(resid.split(size), targets.split(size), strict=True):
             logits = self.backend.driver.unembed(rows, metric.columns_of(own_targets))
             parts.append(in_pieces(metric.read, logits, own_targets))

@@ -16,6 +16,7 @@ from metalocus.engine.session import Session
 from metalocus.errors import InputError
 from metalocus.questions.load import as_questions
 from metalocus.questions.question import Question
+from metalocus.questions.slots import row_name
 from metalocus.sites import Site, checked_index, hook_name
 from metalocus.text.align import Subject, subjects
 from metalocus.text.render import Tokens
@@ -43,7 +44,7 @@ class Asked:
         tokens, length = self.subjects[number].tokens(position), len(self.prompts[number])
         if isinstance(position, int) and not tokens:
             raise InputError(
-                f"Question {number} ({self.questions[number].text[:40]!r}) has {length} tokens, so it has no position "
+                f"{row_name(number, self.questions[number])} has {length} tokens, so it has no position "
                 f"{position}. Give one from {-length} to {length - 1}."
             )
         return tokens

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from metalocus.causal.bench import SOURCE, TARGET, Bench, on_benches
+from metalocus.causal.bench import Bench, on_benches
 from metalocus.causal.effects import Grid
 from metalocus.causal.options import session_for
 from metalocus.causal.patch_finding import FEWEST_PAIRS
 from metalocus.causal.scoring import NO_USABLE_PAIR, checked_scoring
-from metalocus.causal.token_pairs import TokenPair, as_sides, encode_pairs, origins_of
+from metalocus.causal.token_pairs import SOURCE, TARGET, TokenPair, as_sides, encode_pairs, origins_of
 from metalocus.causal.trace_result import Trace
 from metalocus.causal.tracer import Tracer
 from metalocus.engine.edits import Edit, Keep
@@ -53,7 +53,8 @@ def find_circuit(
         component: One, or a list such as `["head", "mlp_out"]`.
         method: How single sites are ranked: by default `"attribution"` for neurons, and else `"patch"`. Sets are
             always patched exactly.
-        n_random: Random sets of the same size and blocks. With fewer than 19, none can be beaten at p = 0.05.
+        n_random: Random sets of the same size, with any heads or neurons in the same blocks.
+            With fewer than 19, none can be beaten at p = 0.05.
 
     Example:
         >>> circuit = ml.find_circuit(model, pairs, "attn_out", layers=range(22, 30), metric="logit_diff", n_random=2)
@@ -100,7 +101,8 @@ def _halves(pairs: Sequence[TokenPair], usable: dict[int, float], rng: np.random
             f"There are too few pairs to hold any out: {len(units)} different ones that the metric can use, and a "
             f"circuit needs at least {FEWEST_PAIRS}. Give 20 or more."
         )
-    chosen = {units[number] for number in rng.permutation(len(units))[: -(len(units) // 2)]}
+    n_choosing = len(units) - len(units) // 2
+    chosen = {units[number] for number in rng.permutation(len(units))[:n_choosing]}
     return [[pair for pair in pairs if (pair.unit in chosen) == side] for side in (True, False)]
 
 
@@ -147,7 +149,8 @@ class _Patcher:
         """The source's metric minus the target's, for each pair that the metric can use."""
 
         def read(bench: Bench) -> dict[int, float]:
-            return {pair.number: float(np.subtract(*bench.unpatched[pair.number])) for pair in bench.pairs}
+            both = {pair.number: bench.unpatched[pair.number] for pair in bench.pairs}
+            return {number: own.source - own.target for number, own in both.items()}
 
         return self._each_pair(Keep(), read)
 

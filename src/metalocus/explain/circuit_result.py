@@ -33,7 +33,7 @@ class Circuit(Result):
     necessity: Effect
     """The share that is lost when the held-out sources get the targets' activations at the sites."""
     random_sets: Float[np.ndarray, " draw"]
-    """The sufficiency of each random set of the same size and blocks."""
+    """The sufficiency of each random set of the same size."""
     curve: pd.DataFrame
     """By `size`: the share on the `choosing` pairs, and `recovered` on the held-out ones with its interval."""
     target: float
@@ -100,7 +100,7 @@ def summarise(
 
     def share(name: str, changes: Float[np.ndarray, " pair"]) -> Effect:
         row = recovery(changes[:, None], gaps, units=units, seed=seed).iloc[0]
-        return Effect(name, *(float(row[column]) for column in ("recovered", "low", "high", "p_adjusted")))
+        return Effect.of(name, row, ("recovered", "low", "high", "p_adjusted"))
 
     by_size = recovery(np.hstack([held_out.by_size, held_out.random]), gaps, units=units, seed=seed)
     table = by_size[: len(curve)].assign(size=curve.index, choosing=curve.to_numpy())[CURVE]

@@ -25,6 +25,7 @@ from metalocus.explain.controls import random_sites
 from metalocus.explain.intervention import Intervention, summarise
 from metalocus.questions.grading import Grader, checked_grader
 from metalocus.questions.prompt import Prompt
+from metalocus.questions.repeats import units_of
 from metalocus.sites import Site
 from metalocus.stats import seeded
 from metalocus.text.align import stretches
@@ -109,10 +110,11 @@ def generate(
     if not isinstance(steer, Mapping | None):
         raise InputError("steer must map each Site to a vector, as in {Site('resid_post', 20): direction}.")
     made = [given.manifest for given in (questions, reference) if isinstance(given, Cache)]
-    usual = questions.manifest.max_new_tokens if isinstance(questions, Cache) else MAX_NEW_TOKENS
+    stored = questions.manifest if isinstance(questions, Cache) else None
+    usual = stored.max_new_tokens if stored else MAX_NEW_TOKENS
     limit = usual if max_new_tokens is None else checked_count(max_new_tokens, "max_new_tokens")
     n_random, rng = checked_count(n_random, "n_random", least=0), seeded(seed)
-    grader = checked_grader(grader) or (questions.manifest.grader if isinstance(questions, Cache) else None)
+    grader = checked_grader(grader) or (stored.grader if stored else None)
     with session_for(model, made, prompt, token_budget, grader) as session:
         backend = session.backend
         ablated, added = checked_sites(backend, ablate, "The sites to ablate"), dict[Site, Tensor]()
@@ -133,11 +135,12 @@ def generate(
         ]
         rows = _answer(session, asked, [_Condition({}, {}), *conditions], limit)
 
-    rules = questions.manifest.grading_rules if isinstance(questions, Cache) else GRADING_RULES
+    rules = stored.grading_rules if stored else GRADING_RULES
     replies = rows.pop("reply").tolist()
     labels = verdicts([asked.questions[number] for number in rows["row"]], replies, rules, grader)
     rows = rows.assign(answer=[reply.text for reply in replies], known=pd.array(labels, dtype="boolean"))
-    return summarise(rows, asked.questions, ablated, how, list(added), seed)
+    units = units_of(asked.questions, session.text.prompt)
+    return summarise(rows, asked.questions, ablated, how, list(added), units, seed)
 
 
 def _replacements(session: Session, asked: Asked, sites: set[Site], how: str, reference: Any) -> Vectors:
@@ -184,7 +187,12 @@ def _answer(session: Session, asked: Asked, conditions: Sequence[_Condition], li
     }
     # A batch shares most among one question's conditions, unless the edits begin in the prefix that questions share.
     by_draw = any(site.position == "all" for site in (*conditions[-1].replaced, *conditions[-1].added))
-    order = sorted(texts, key=lambda job: (-job[1] * by_draw, -len(texts[job]), job))
+
+    def priority(job: tuple[int, int]) -> tuple:
+        _, draw = job
+        return -draw if by_draw else 0, -len(texts[job]), job
+
+    order = sorted(texts, key=priority)
 
     def answer(jobs: list[tuple[int, int]]) -> list[tuple]:
         generation = session.generate()

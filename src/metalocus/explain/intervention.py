@@ -9,10 +9,9 @@ from plotly.graph_objects import Figure
 
 from metalocus.explain.controls import rank_p
 from metalocus.questions.question import Question
-from metalocus.questions.repeats import units_of
 from metalocus.sites import Site
-from metalocus.stats import LEVEL, Effect, paired_means
-from metalocus.stats.recovery import ROUNDING
+from metalocus.stats import LEVEL, Effect, Units, paired_means
+from metalocus.stats.recovery import without_noise
 from metalocus.views.explanations import intervention_figure
 from metalocus.views.parts import Table, View
 from metalocus.views.result import Result
@@ -51,18 +50,18 @@ def summarise(
     ablated: Sequence[Site],
     how: str,
     steered: Sequence[Site],
+    units: Units,
     seed: int,
 ) -> Intervention:
     baseline = rows[rows["draw"] < 0].set_index("row")[READINGS].add_prefix("baseline_")
     edited = rows[rows["draw"] >= 0].join(baseline, on="row").sort_values(["draw", "row"])
     edited["question"] = [questions[row].text for row in edited["row"]]
     edited["changed"] = edited["answer"] != edited["baseline_answer"]
-    units = units_of(questions)
     effects = pd.concat([_effects(own, units, seed).assign(draw=draw) for draw, own in edited.groupby("draw")])
     effects = effects.set_index(["draw", "measure"])
 
     own = effects.loc[0]
-    effect = Effect("change in nats", *(float(own.loc["entropy", name]) for name in ("mean", "low", "high", "p")))
+    effect = Effect.of("change in nats", own.loc["entropy"])
     others = effects["mean"].unstack("measure").iloc[1:]
     p_random = rank_p(abs(effect.value), others["entropy"].abs().to_numpy()) if len(others) else float("nan")
     columns = ["question", *READINGS, *baseline.columns, "changed"]
@@ -91,7 +90,7 @@ def _effects(rows: pd.DataFrame, units: np.ndarray, seed: int) -> pd.DataFrame:
     """A question's repeats and rewordings count as one."""
     entropy = rows["entropy"] - rows["baseline_entropy"]
     changes = {
-        "entropy": entropy.mask(entropy.abs() < ROUNDING, 0.0),
+        "entropy": without_noise(entropy),
         "accuracy": rows["known"].astype(float) - rows["baseline_known"].astype(float),
         "changed": rows["changed"].astype(float),
     }

@@ -39,12 +39,13 @@ class ConfidenceNeurons(Result):
 
     tests: pd.DataFrame
     """The same for the top neurons together, as `draw` 0, and for each random set; empty without questions."""
+    _k: int
 
     def top(self, k: int = 6) -> list[Site]:
         return [Site("neuron", row.layer, row.unit) for row in self.frame.head(checked_count(k, "k")).itertuples()]
 
     def plot(self) -> Figure:
-        return neurons_figure(self.frame, self.tests)
+        return neurons_figure(self.frame, self.tests, self._k)
 
 
 def confidence_neurons(
@@ -94,7 +95,7 @@ def confidence_neurons(
         f"{best['logit_variance'] / usual['logit_variance']:.2g} times the variance over the logits, and "
         f"{best['length'] / usual['length']:.2g} times the length. {_verdict(tests)}"
     )
-    return ConfidenceNeurons(frame=frame, finding=finding, tests=tests)
+    return ConfidenceNeurons(frame=frame, finding=finding, tests=tests, _k=k)
 
 
 def _ranked(backend: Backend, norm: Norm) -> pd.DataFrame:
@@ -108,7 +109,8 @@ def _ranked(backend: Backend, norm: Norm) -> pd.DataFrame:
     unembedding = backend.driver.unembedding()
     pieces = unembedding.split(4096)  # a large vocabulary is never held whole in float32
     mean = sum(piece.float().sum(0) for piece in pieces).to(backend.device) / len(unembedding)  # type: ignore[union-attr]
-    second_moment, centre = torch.zeros(backend.d_model, backend.d_model, device=backend.device), 0 * mean
+    second_moment = torch.zeros(backend.d_model, backend.d_model, device=backend.device)
+    centre = torch.zeros_like(mean)
     for piece in pieces:
         columns = torch.nn.functional.normalize(norm.centred((piece.to(mean) - mean) * norm.gain), dim=1)
         second_moment += columns.T @ columns / len(unembedding)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from threading import Thread
 
 from metalocus.abstain.abstainer import Abstainer
@@ -49,26 +49,26 @@ class Batcher(Thread):
                     self.live.clear()
 
     def _take_calls(self) -> bool:
-        """Waits only when there is nothing else to do. False once the server has closed."""
-        while True:
-            try:
-                call = self._inbox.get(block=not (self.running or self._waiting))
-            except Empty:
-                return True
-            if call is None:
+        """Those that are there now, so that no flood holds up the batch. False once the server has closed."""
+        is_idle = not (self.running or self._waiting)
+        for _ in range(self._inbox.qsize() or int(is_idle)):
+            if (call := self._inbox.get()) is None:
                 return False
+            if call.is_abandoned:
+                continue
             try:
                 self._waiting.append(Ticket(call, self.abstainer, self.live, self.settings))
             except Refusal as refusal:
                 call.tell(refusal.with_traceback(None))
             except Exception as error:
                 self._fail([call], error)
+        return True
 
     def _step(self) -> None:
         self._let_go([ticket for ticket in self.running if ticket.call.is_abandoned])
         if joining := self._next_to_join():
             self.running = self.running + joining
-            list(self.live.session.attempt([ticket.inquiry for ticket in joining], self.live.admit))
+            self.live.admit([ticket.inquiry for ticket in joining])
             self._show_drift(joining)
             self._report(joining)
         if self.running:

@@ -64,7 +64,7 @@ class Desk:
         self.n_in_flight += 1
         self.batcher.submit(call)
         replying = asyncio.create_task(self._reply(request, self._news(call, inbox), scope, receive, send))
-        leaving = asyncio.create_task(receive())  # after the body, only a disconnect can come
+        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
             await asyncio.wait([replying, leaving], return_when=asyncio.FIRST_COMPLETED)
             if replying.done():

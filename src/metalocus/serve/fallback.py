@@ -1,8 +1,10 @@
 """The larger model that is asked what ours withholds."""
 
 import asyncio
+import os
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import openai
 from pydantic import BaseModel, Field, ValidationError
@@ -38,13 +40,16 @@ class Fallback:
 
     def __init__(self, settings: Settings) -> None:
         self.model, self.timeout = settings.fallback_model, settings.fallback_timeout
-        self._client = openai.AsyncOpenAI(
-            base_url=settings.fallback,
-            api_key=settings.fallback_key or "none",  # left out, the library would send OPENAI_API_KEY to this address
-            max_retries=0,
-            timeout=None,
-            http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
-        )
+        # The library would send its own variables, such as OPENAI_API_KEY, to this address.
+        others = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
+        with patch.dict(os.environ, others, clear=True):
+            self._client = openai.AsyncOpenAI(
+                base_url=settings.fallback,
+                api_key=settings.fallback_key or "none",
+                max_retries=0,
+                timeout=None,
+                http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
+            )
 
     async def answer(self, withheld: Outcome, model: str, body: dict[str, Any]) -> Outcome:
         """Its answer, or else `withheld` with the reason. That names neither its address nor what it said."""

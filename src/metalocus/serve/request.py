@@ -108,6 +108,10 @@ class ChatRequest(BaseModel):
     def stops(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
 
+    @property
+    def has_user_messages_in_a_row(self) -> bool:
+        return [message.role for message in self.messages[-2:]] == ["user", "user"]
+
     def question(self, prompt: Prompt) -> Question:
         """User messages in a row are one question. A system prompt that is the abstainer's own is not given twice."""
         beside = self.metalocus or Beside()
@@ -144,7 +148,7 @@ class ChatRequest(BaseModel):
         messages = [message.model_dump() for message in self.messages]
         if self.metalocus:
             columns = [f"{name}: {value}" for name, value in self.metalocus.columns.items()]
-            messages = [*question.history, {"role": "user", "content": "\n".join([*columns, Prompt().fill(question)])}]
+            messages = [*map(dict, question.history), {"role": "user", "content": "\n".join([*columns, Prompt().fill(question)])}]
         return {"messages": messages} | self.model_dump(include=_PASSED_ON, exclude_none=True)
 
 

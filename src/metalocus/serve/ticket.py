@@ -50,7 +50,7 @@ class Ticket:
         # A lower limit only cuts the words short, so the score is still that of the calibrated answer.
         self.inquiry = Inquiry(job, max(limit, usual), request.sampler(session.backend.d_vocab))
         self.cost = session.cost(job.text, live.observer.keep)
-        self.is_usual_form = abstainer.was_calibrated_for(question)
+        self.is_usual_form = abstainer.was_calibrated_for(question) and not request.has_user_messages_in_a_row
         self._wording, self._told = Wording(session.text, limit, request.stops), ""
 
     def report(self) -> bool:
@@ -66,7 +66,7 @@ class Ticket:
         if inquiry.is_withheld or wording.finish_reason:
             self.call.tell(self._outcome(inquiry.score, len(inquiry.answer.token_ids), inquiry.answer.n_tokens))
             return True
-        if self.call.request.stream and wording.settled != self._told:
+        if self.call.request.stream and len(wording.settled) > len(self._told):
             self._told = wording.settled
             self.call.tell(self._told)
         return False
@@ -87,7 +87,7 @@ class Ticket:
         inquiry, wording, usual = self.inquiry, self._wording, self._live.made.max_new_tokens
         departures = {
             "Calibration was greedy, and this request samples or shifts the logits.": inquiry.sampler is not None,
-            "Calibration had no question with this system prompt, history, passage or choices.": not self.is_usual_form,
+            "Calibration had another system prompt, or other turns, passages or choices.": not self.is_usual_form,
             "A stop sequence or token limit cut the answer short.": wording.is_cut,
             f"The answer ran past calibration's limit of {usual} tokens.": n_steps > usual,
         }

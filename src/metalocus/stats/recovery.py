@@ -14,6 +14,10 @@ FLIPS = 1999
 ROUNDING = 1e-4  # smaller changes of a metric are float32 noise, which a test must not count
 
 
+def without_noise(changes: pd.Series) -> pd.Series:
+    return changes.mask(changes.abs() < ROUNDING, 0.0)
+
+
 def recovery(
     changes: Float[np.ndarray, "pair cell"], gaps: Float[np.ndarray, " pair"], *, units: Units, seed: int
 ) -> pd.DataFrame:

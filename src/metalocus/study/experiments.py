@@ -64,14 +64,8 @@ def observe(cache: Cache, *, seed: int, coverage: float | None = None, risk: flo
             raise NotTestableError(f"Half of the questions fit an abstainer, and half test it. {error}") from None
 
     abstention = {method: attempt(partial(abstain, method)) for method in METHODS}
-    target = next(
-        (
-            f"a {name} of {100 * share:g}%"
-            for name, share in (("coverage", coverage), ("risk", risk))
-            if share is not None
-        ),
-        None,
-    )
+    name, share = ("risk", risk) if coverage is None else ("coverage", coverage)
+    target = None if share is None else f"a {name} of {100 * share:g}%"
     return Observations(
         entropy=attempt(lambda: entropy_test(cache)),
         locality=attempt(lambda: head_locality(cache, seed=seed)),

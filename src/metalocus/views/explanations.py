@@ -101,11 +101,11 @@ def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.nda
     return figure.update_yaxes(tickformat=".0%", col=2)
 
 
-def neurons_figure(neurons: pd.DataFrame, tests: pd.DataFrame) -> go.Figure:
+def neurons_figure(neurons: pd.DataFrame, tests: pd.DataFrame, k: int) -> go.Figure:
     titles = ["The last block's neurons", "Mean ablation, with the norm's scale free and frozen"]
     figure = panels(titles[: 1 if tests.empty else 2])
     names = "L" + neurons["layer"].astype(str) + "N" + neurons["unit"].astype(str)
-    is_top = neurons.index < (6 if tests.empty else neurons["effect"].count())
+    is_top = neurons.index < k
     for name, colour, size, chosen in (("others", GREY, 3, ~is_top), ("likeliest", GREEN, 9, is_top)):
         rows = neurons[chosen]
         line(

@@ -1,0 +1,41 @@
+"""The table of results by task in docs/results.md, from the caches that tasks.py makes."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+
+import metalocus as ml
+from benchmarks.abstention import out_of_fold
+from metalocus.stats import percentile_interval, resamples, weighted_r
+from metalocus.views.result import blocks_in_words
+
+
+def task_table(caches):
+    """A column for each task. A probe is scored out of fold on the task, and then fitted on all the others."""
+    with warnings.catch_warnings(action="ignore", category=ml.MetalocusWarning):
+        return pd.DataFrame(
+            {title: column(cache, [c for c in caches.values() if c is not cache]) for title, cache in caches.items()}
+        )
+
+
+def column(whole, others):
+    cache, known = whole.labelled(least=1)
+    weights = np.concatenate([np.ones((1, len(known))), *resamples(len(known), units=cache.units)])
+
+    def auroc(scores):
+        draws = (1 + weighted_r(np.asarray(scores, dtype=float), known, weights)) / 2
+        return "{:.3f} [{:.2f}, {:.2f}]".format(draws[0], *percentile_interval(draws[1:]))
+
+    frame, sweep = cache.frame, ml.variance_sweep(cache)
+    rows = {
+        "Questions with a label": f"{len(cache):,}" + f" of {len(whole):,}" * (len(cache) < len(whole)),
+        "Accuracy": f"{known.mean():.0%}",
+        "First-token entropy": auroc(frame.entropy),
+        "Mean answer log-probability": auroc(-frame.answer_logprob),
+    }
+    for method in ("probe", "answer_probe"):
+        rows[f"`{method}`, on the task"] = auroc(out_of_fold(cache, method))
+        rows[f"`{method}`, task left out"] = auroc(ml.fit_abstainer(others, method).score(cache, any_prompt=True))
+    rows |= {f"Rival: {row.rival}": f"{row.auroc:.3f}" for row in sweep.rivals.itertuples()}
+    return rows | {"Locus": blocks_in_words(sweep.locus), "Peak block": f"{sweep.peak}: {sweep.beyond.interval}"}
