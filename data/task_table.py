@@ -3,7 +3,7 @@
 import warnings
 
 import numpy as np
-import pandas as pd
+from tables import show
 
 import metalocus as ml
 from benchmarks.abstention import out_of_fold
@@ -11,12 +11,11 @@ from metalocus.stats import percentile_interval, resamples, weighted_r
 from metalocus.views.result import blocks_in_words
 
 
-def task_table(caches):
+def print_task_table(caches):
     """A column for each task. A probe is scored out of fold on the task, and then fitted on all the others."""
     with warnings.catch_warnings(action="ignore", category=ml.MetalocusWarning):
-        return pd.DataFrame(
-            {title: column(cache, [c for c in caches.values() if c is not cache]) for title, cache in caches.items()}
-        )
+        columns = [column(own, [other for other in caches.values() if other is not own]) for own in caches.values()]
+    show(["", *caches], [[name, *(own[name] for own in columns)] for name in columns[0]])
 
 
 def column(whole, others):

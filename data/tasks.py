@@ -1,6 +1,6 @@
-"""The caches behind the table of results by task: one model on trivia, passages, choices, maths and code.
+"""Capture and print the table of results by task: one model on trivia, passages, choices, maths and code.
 
-    python data/tasks.py --data DIR
+    PYTHONPATH=. python data/tasks.py --data DIR
 
 DIR holds the files that TASKS names. Caches go to --runs, and the command resumes.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandbox import passes_tests
+from task_table import print_task_table
 
 import metalocus as ml
 
@@ -59,13 +60,14 @@ def main():
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS))
     args = parser.parse_args()
     model = ml.load_model(MODEL)
+    caches = {}
     for name in args.tasks:
-        task = TASKS[name]
-        print(
-            name,
-            ml.capture(model, task.questions(args.data), path=args.runs / "1.7B" / name / "cache", **task.options),
-            flush=True,
-        )
+        task, path = TASKS[name], args.runs / "1.7B" / name / "cache"
+        caches[task.title] = ml.capture(model, task.questions(args.data), path=path, **task.options)
+        print(name, caches[task.title], flush=True)
+    del model
+    if len(caches) > 1:
+        print_task_table(caches)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,6 @@ def assert_course_is_exact(cache, row, oracle, n_prompt, whole):
         near = torch.stack([step.patterns[..., -1, -4:].sum(-1) for step in steps[1:]])
         assert ours.entropy.tolist() == pytest.approx([step.entropy for step in steps[:-1]], abs=1e-4)
         assert ours.locality.tolist() == pytest.approx(near.mean((1, 2)).tolist(), abs=1e-4)
-        torch.testing.assert_close(cache.tensor("attention/answer_locality")[row], near.mean(0), atol=1e-4, rtol=0)
         pooled = torch.stack([step.resid[1] for step in steps[1:]]).mean(0)
         assert_near(cache.resid(1, position="answer_mean")[row], pooled, 1e-4)
 

@@ -8,6 +8,7 @@ from scipy import stats as scipy_stats
 from sklearn.metrics import roc_auc_score
 
 from metalocus import stats
+from metalocus.stats import stratified
 
 KNOWN = np.arange(100) < 50
 
@@ -130,3 +131,14 @@ def test_matching_removes_a_covariates_effect_and_keeps_a_real_one(lengths):
     assert found[:400].mean() < 0.07
     assert found[400:].mean() > 0.95
     assert stats.within_strata(length**3, known, strata, covariates=length).iloc[0].tolist() == [0, 0, 0, 1]
+
+
+def test_with_many_questions_the_normal_limit_gives_the_permutations_p(monkeypatch):
+    rng = np.random.default_rng(0)
+    known, strata = rng.random(8000) < 0.5, rng.integers(3, size=8000)
+    values = rng.normal(size=(8000, 1)) + rng.normal(size=(8000, 6)) + 0.012 * np.arange(6) * known[:, None]
+    drawn = stratified.within_strata(values, known, strata, adjust=True).p_adjusted
+    monkeypatch.setattr(stratified, "LARGEST_SHARE", 0)
+    permuted = stratified.within_strata(values, known, strata, adjust=True).p_adjusted
+    assert not drawn.equals(permuted)
+    assert drawn.tolist() == pytest.approx(permuted.tolist(), abs=0.04)

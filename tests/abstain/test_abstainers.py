@@ -1,4 +1,5 @@
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ def planted(n, seed, start=0):
     def edit(tensors):
         tensors["prompt/blocks.2.hook_resid_post"][~known] *= 1.2
         tensors["prompt/blocks.4.hook_resid_post"][:, 0] += np.where(known, 0.7, -0.7)
-        tensors["answer/blocks.4.hook_resid_post"][known, 1] += 2
+        tensors["answer/blocks.4.hook_resid_post"][known, 1] += 2.6
 
     return synthetic.cache(known, seed=seed, start=start, entropy=5 + rng.normal(size=n) + ~known, edit=edit)
 
@@ -87,6 +88,32 @@ def test_coverage_is_met_and_survives_saving(method, halves, tmp_path):
     assert (str(loaded), loaded.threshold, loaded.certified) == (str(abstainer), abstainer.threshold, False)
     with pytest.raises(ml.MetalocusError, match="used to fit"):
         loaded.evaluate(halves[0])
+
+
+def test_other_caches_teach_a_probe_and_leave_the_threshold_to_the_first(tmp_path):
+    def task(n, seed, prompt, strength=1.0):
+        known = synthetic.labels(n, 0.5, seed)
+
+        def edit(tensors):
+            tensors["answer/blocks.3.hook_resid_post"][known, 1] += strength
+
+        made = replace(synthetic.manifest(), prompt=ml.Prompt(prompt))
+        return synthetic.cache(known, seed=seed, start=10_000 * seed, made=made, edit=edit)
+
+    few, test, unmet = task(24, 0, "{question}"), task(1500, 1, "{question}"), task(500, 2, "C {question}")
+    helpful, useless = task(1000, 3, "B {question}"), task(1000, 3, "B {question}", strength=0)
+    taught, misled = (ml.fit_abstainer([few, other], "answer_probe", coverage=0.5) for other in (helpful, useless))
+    assert taught.evaluate(test).auroc > 0.7 > 0.6 > misled.evaluate(test).auroc
+    taught.save(tmp_path / "saved")
+    loaded = ml.Abstainer.load(tmp_path / "saved")
+    assert loaded.prompts == [few.prompt, helpful.prompt]
+    assert loaded.evaluate(task(500, 4, "B {question}")).auroc > 0.68
+    assert roc_auc_score(~unmet.frame.known.to_numpy(bool), loaded.score(unmet, any_prompt=True)) > 0.68
+    for refused, words in ((unmet, "prompt"), (helpful, "used to fit")):
+        with pytest.raises(ml.MetalocusError, match=words):
+            loaded.evaluate(refused)
+    alone, with_others = (ml.fit_abstainer(given, "entropy", coverage=0.5) for given in (few, [few, helpful]))
+    assert alone.threshold == with_others.threshold
 
 
 def true_risk(threshold, accuracy, gap):

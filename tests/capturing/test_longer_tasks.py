@@ -227,5 +227,5 @@ def test_a_generated_thought_gives_what_the_same_words_do_when_supplied(folder):
     model.add_hook("unembed.hook_out", speak)
     own = ml.capture(model, [question], prompt=THINK, max_new_tokens=40)
     assert own.frame[["answer", "thought", "known"]].to_numpy().tolist() == [["Peru", "France?", False]]
-    for position in ("thought", "answer", "answer_mean", "after_answer"):
+    for position in ("thought", "answer", "answer_mean"):
         assert_near(own.resid(1, position=position), given.resid(1, position=position), 1e-4)

@@ -40,6 +40,28 @@ def test_a_format_1_cache_extends_and_its_abstainers_answer(model, tmp_path):
         assert answered.score.tolist() == pytest.approx(expected["scores"][method], abs=1e-3)
 
 
+def test_a_format_1_cache_goes_on_showing_the_text_alone(model, tmp_path):
+    path = shutil.copytree(ROOT / "tests/fixtures/format-1/cache", tmp_path / "cache")
+    before = ml.Cache.open(path)
+    with pytest.warns(ml.MetalocusWarning, match="format 1"):
+        asked = [ml.Question("Who is new?", context="A passage.")]
+        added = ml.capture(model, asked, prompt=ml.Prompt(), max_new_tokens=2, path=path)
+    assert added.frame.prompt_tokens[0] == ml.to_tokens(model, "Who is new?", before.prompt).shape[1]
+
+
+def test_a_format_2_run_keeps_its_longer_tasks_and_answers(model):
+    run = ROOT / "tests/fixtures/format-2"
+    expected, cache = json.loads((run / "expected.json").read_text()), ml.Cache.open(run / "cache")
+    assert [repr(question) for question in cache[[-1, 0, 1, 2]].questions] == expected["questions"]
+    assert cache.tokens.token.tolist() == expected["tokens"]
+    assert cache.manifest.grader == "alias"
+    assert reopen_study(run).replay.carriers.cells.value.tolist() == pytest.approx(expected["heads"])
+    for method in METHODS:
+        abstainer = ml.Abstainer.load(run / "abstainers" / f"{method}.safetensors")
+        answered = abstainer.answer(model, cache.questions, drift=abstainer.drift())
+        assert answered.score.tolist() == pytest.approx(expected["scores"][method], abs=1e-3)
+
+
 def test_the_readmes_example_runs(capsys):
     *steps, last = (
         re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1].strip().splitlines()

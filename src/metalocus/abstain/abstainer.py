@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -197,10 +197,10 @@ class Abstainer:
             if _checksum(arrays) != about["checksum"]:
                 raise ValueError("wrong checksum")
             threshold = float(arrays.pop("threshold")[0])
-            fitted = [about["scorer"][name] for name in ("method", "blocks", "signs", "locus_found", "probe_sites")]
+            fitted = {own.name: about["scorer"][own.name] for own in fields(Scorer)}
             manifest = Manifest.from_json(about["manifest"])
             others = tuple(map(Manifest.from_json, about["others"]))
-            scorer = replace(Scorer(*fitted), arrays=arrays)
+            scorer = Scorer(**fitted | {"arrays": arrays})
             return cls(scorer, threshold, about["certified"], about["rule"], manifest, frozenset(about["seen"]), others)
 
     def __str__(self) -> str:

@@ -44,12 +44,7 @@ class Live:
         sites = list(dict.fromkeys([*scorer.sites, *([] if drift is None else [watched_site(made)])]))
         self.manifest = manifest_of(session, sites, made.max_new_tokens)
         self.observer = Observer(
-            session,
-            sites,
-            made.max_new_tokens,
-            attention=scorer.reads_attention,
-            answer_states=scorer.reads_answer,
-            after_answer="after_answer" in scorer.positions,
+            session, sites, made.max_new_tokens, attention=False, answer_states=scorer.reads_answer
         )
         self._generation = self.observer.generation()
         self._open: dict[Observation, dict[int, Inquiry]] = {}
@@ -57,10 +52,7 @@ class Live:
     def jobs(self, questions: Sequence[Question]) -> dict[str, Job]:
         """By key. A question that cannot be asked is refused here."""
         checked_slots(self.made.prompt, questions, required=self.made.slots)
-        jobs = jobs_for(self.session, questions, self.made.max_new_tokens)
-        if "question_mean" in self.scorer.positions:
-            return jobs
-        return {key: replace(job, n_pooled=1) for key, job in jobs.items()}
+        return jobs_for(self.session, questions, self.made.max_new_tokens)
 
     def admit(self, inquiries: Sequence[Inquiry]) -> None:
         """Run their prompts together, and begin their answers beside those that are under way."""

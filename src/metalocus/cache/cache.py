@@ -40,7 +40,7 @@ from metalocus.sites import checked_index, resid_post
 from metalocus.stats import seeded
 
 NAMES = ("known", "unknown")
-POSITIONS = ("prompt", "subject", "question_mean", "thought", "answer", "answer_mean", "after_answer")
+POSITIONS = ("prompt", "subject", "thought", "answer", "answer_mean")
 
 
 class Cache:
@@ -114,9 +114,9 @@ class Cache:
         """An activation, by block or hook name.
 
         Args:
-            position: The last token of the `"prompt"`, the `"subject"`, a `"thought"` or the `"answer"`; the end
-                token `"after_answer"`; or the `"question_mean"` or `"answer_mean"` over tokens. The subject is where
-                a question differs from the wording that most of its category share.
+            position: The last token of the `"prompt"`, the `"subject"`, a `"thought"` or the `"answer"`; or the
+                `"answer_mean"` over its tokens. The subject is where a question differs from the wording that most of
+                its category share.
         """
         if not isinstance(position, str) or position not in POSITIONS:
             raise InputError(f"position must be one of {', '.join(POSITIONS)}, not {position!r}.")

@@ -24,7 +24,8 @@ def upgrade_questions(columns: Json) -> Json:
 def upgrade_abstainer(about: Json) -> Json:
     """In format 1, the manifest inside an abstainer had no format number of its own."""
     if about["format"] == 1:
-        about = {**about, "format": 2, "others": [], "manifest": {**about["manifest"], "format": 1}}
+        inner = {"manifest": {**about["manifest"], "format": 1}, "scorer": {**about["scorer"], "recipe": 1}}
+        about = {**about, **inner, "format": 2, "others": []}
     return about
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from metalocus.backends.backend import Backend
+from metalocus.backends.kernels import release_freed_memory
 from metalocus.cache.cache import Cache
 from metalocus.cache.labels import (
     GRADING_RULES,
@@ -39,6 +40,7 @@ from metalocus.sites import block_of, kind_of, residual_sites
 from metalocus.workers import Workers
 
 MAX_NEW_TOKENS = 16
+MANY_BATCHES = 3  # over fewer, the heap has no time to fragment
 
 
 class GraderError(InputError):
@@ -190,6 +192,8 @@ def _shards(observer: Observer, batches: list[list[Job]], done: int, workers: Wo
             for shard in observer.session.attempt(batch, observer):
                 yield shard
                 progress.update(len(shard.table))
+            if len(batches) > MANY_BATCHES:
+                release_freed_memory()
 
 
 def _ask_again(observer: Observer, question: Question) -> list[Shard]:

@@ -8,13 +8,10 @@ import numpy as np
 
 from metalocus.engine.edits import Keep, Text
 from metalocus.engine.session import Session
-from metalocus.questions.choices import lettered
 from metalocus.questions.keys import row_key, setting_of
 from metalocus.questions.question import Question
 from metalocus.text.align import Subject, subjects
 from metalocus.text.render import Tokens, shared_length
-
-MOST_POOLED = 64  # of a prompt's last tokens stand for its question
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,32 +22,28 @@ class Job:
     question: Question
     prompt: Tokens
     reply: list[int] | None
-    """A supplied response's tokens, and the end token."""
-    n_pooled: int
-    """How many of the prompt's last tokens are the question's, with those that open the reply."""
+    """A supplied response's tokens."""
     subject: Subject | None = None
     lead: int = 0
 
     @property
     def text(self) -> Text:
-        """It keeps the subject's last token first, then the question's tokens and any reply's."""
+        """It keeps the subject's last token first, then the prompt's last and any reply's."""
         tokens = np.append(self.prompt, self.reply or []).astype(np.int32)
         subject = [self.subject.stop - 1] if self.subject else []
-        kept = [*subject, *range(len(self.prompt) - self.n_pooled, len(tokens))]
+        kept = [*subject, *range(len(self.prompt) - 1, len(tokens))]
         return Text(tokens, kept=kept, n_read=1 + len(self.reply or []), lead=self.lead)
 
 
 def jobs_for(session: Session, questions: Sequence[Question], max_new_tokens: int) -> dict[str, Job]:
     """One for each distinct question, by its key. Any that cannot be asked is refused here."""
     text = session.text
-    replies = [None if q.response is None else [*text.response_tokens(q.response), text.end_id] for q in questions]
-    prompts = text.encode(questions, room=[len(reply) if reply else max_new_tokens for reply in replies])
+    replies = [None if q.response is None else text.response_tokens(q.response) for q in questions]
+    prompts = text.encode(questions, room=[max_new_tokens if reply is None else len(reply) for reply in replies])
     jobs: dict[str, Job] = {}
     for question, prompt, reply in zip(questions, prompts, replies, strict=True):
-        asked = "\n".join([question.text, *lettered(text.prompt.shown(question).choices)])
-        n_pooled = min(text.n_tokens(asked) + text.frame[1], MOST_POOLED, len(prompt) - session.n_shared(prompt))
         key = row_key(question, text.prompt)
-        jobs.setdefault(key, Job(key, question, prompt, reply, n_pooled))
+        jobs.setdefault(key, Job(key, question, prompt, reply))
     return jobs
 
 

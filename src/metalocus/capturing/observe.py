@@ -32,7 +32,6 @@ class Observer:
     Attributes:
         attention: Keep the locality scores.
         answer_states: Keep the sites along the answer too.
-        after_answer: And at the end token that follows it.
     """
 
     session: Session
@@ -40,7 +39,6 @@ class Observer:
     max_new_tokens: int
     attention: bool = True
     answer_states: bool = True
-    after_answer: bool = True
 
     @property
     def keep(self) -> Keep:
@@ -78,7 +76,7 @@ class Observation:
         self._course = None
         if observer.answer_states:
             start = torch.cat(list(states["prompt"].values()), dim=1)
-            self._course = Course(self.session, observer.keep, start, sees_end=observer.after_answer)
+            self._course = Course(self.session, observer.keep, start)
         if supplied and self._course:
             replay(batch, supplied, self._course, mass)
         self.answers = supplied or [Answer(limit, text=row, watch=self._course) for row in range(len(jobs))]
@@ -103,7 +101,6 @@ class Observation:
                 by_site = zip(sites, joined.split(widths, dim=1), strict=True)
                 tensors |= {f"{at}/{site}": state.contiguous() for site, state in by_site}
         if course and self.observer.attention:
-            tensors |= self._checked(course.attention(rows))
             columns["token_locality"] = [course.locality[row] for row in rows]
         return Shard(_table(dict(zip(table.column_names, table.columns, strict=True)) | columns), tensors)
 
@@ -115,12 +112,8 @@ class Observation:
 
     def _prompt_states(self, batch: Batch, jobs: list[Job]) -> dict[str, dict[str, Float[Tensor, "question width"]]]:
         """By position and site. A job keeps its subject's last token first, if it has one."""
-        first = int(jobs[0].subject is not None)
-        spans = {
-            "prompt": [range(first + job.n_pooled - 1, first + job.n_pooled) for job in jobs],
-            "question_mean": [range(first, first + job.n_pooled) for job in jobs],
-        } | ({"subject": [range(1)] * len(jobs)} if first else {})
-        return {at: batch.kept_means(self.observer.sites, dict(enumerate(own))) for at, own in spans.items()}
+        places = {"prompt": 0} if jobs[0].subject is None else {"prompt": 1, "subject": 0}
+        return {at: batch.kept_at(self.observer.sites, dict.fromkeys(range(len(jobs)), n)) for at, n in places.items()}
 
     def _prompt_columns(self, jobs: list[Job], logits: Logits) -> Columns:
         session, first = self.session, Distribution.of(logits, TOP_TOKENS)

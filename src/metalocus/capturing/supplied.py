@@ -20,8 +20,8 @@ def read_supplied(session: Session, batch: Batch, limit: int) -> tuple[list[Answ
     for number, logits in batch.logits_along():
         stops = session.text.stop_tables(logits.shape[-1]).to(logits.device) if stops is None else stops
         text = batch.texts[number]
-        tokens = text.tokens[len(text) - text.n_read + 1 : -1].tolist()
-        answers[number] = replace(_answer(session, tokens, logits[:-1], stops, limit), text=number)
+        tokens = text.tokens[len(text) - text.n_read + 1 :].tolist()
+        answers[number] = replace(_answer(session, tokens, logits, stops, limit), text=number)
         firsts[number] = logits[0].clone()
     order = range(len(batch.texts))
     return [answers[number] for number in order], torch.stack([firsts[number] for number in order])
@@ -29,10 +29,10 @@ def read_supplied(session: Session, batch: Batch, limit: int) -> tuple[list[Answ
 
 def replay(batch: Batch, answers: Sequence[Answer], course: Course, mass: Tensor | None) -> None:
     """Show `course` the kept tokens one step at a time, as decoding would have."""
-    for step in range(max(len(answer.token_ids) for answer in answers)):
-        going = [row for row, answer in enumerate(answers) if step < len(answer.token_ids)]
+    for step in range(max(answer.n_tokens for answer in answers)):
+        going = [row for row, answer in enumerate(answers) if step < answer.n_tokens]
         places = {row: len(batch.texts[row].kept) - batch.texts[row].n_read + 1 + step for row in going}
-        kept = batch.kept_means(course.keep.hooks, {row: range(at, at + 1) for row, at in places.items()})
+        kept = batch.kept_at(course.keep.hooks, places)
         positions = [batch.texts[row].kept[at] for row, at in places.items()]
         at_step = None if mass is None else mass[:, going, :, :, positions].transpose(0, 1)
         course.see([answers[row] for row in going], kept, at_step)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from metalocus.backends.backend import Backend
 from metalocus.engine.edits import Edit, Text, Trial
@@ -35,18 +34,17 @@ class Batch:
         run, place = self._homes[text]
         return run.kept[hook][run.kept_starts[place] : run.kept_starts[place + 1]]
 
-    def kept_means(self, hooks: Sequence[str], spans: Mapping[int, range]) -> dict[str, Float[Tensor, "text width"]]:
-        """For some texts, in ascending order, the mean over a span of their kept tokens."""
+    def kept_at(self, hooks: Sequence[str], places: Mapping[int, int]) -> dict[str, Float[Tensor, "text width"]]:
+        """For some texts, in ascending order, the activations at one of their kept tokens."""
         parts, order = defaultdict(list), list[int]()
         for members, run in self.passes:
-            starts = {text: run.kept_starts[place] for place, text in enumerate(members) if text in spans}
-            rows = [start + at for text, start in starts.items() for at in spans[text]]
-            offsets = np.cumsum([0, *(len(spans[text]) for text in starts)])[:-1]
-            chosen, cuts = (torch.as_tensor(x, dtype=torch.long, device=self.backend.device) for x in (rows, offsets))
-            for hook in hooks if starts else ():
-                parts[hook].append(embedding_bag(chosen, run.kept[hook].float(), cuts).to(run.kept[hook].dtype))
-            order += starts
-        return {hook: torch.cat(parts[hook])[np.argsort(order)] for hook in hooks}
+            rows = {text: run.kept_starts[at] + places[text] for at, text in enumerate(members) if text in places}
+            chosen = torch.as_tensor(list(rows.values()), dtype=torch.long, device=self.backend.device)
+            for hook in hooks:
+                parts[hook].append(run.kept[hook][chosen])
+            order += rows
+        in_order = torch.as_tensor(np.argsort(order), device=self.backend.device)
+        return {hook: torch.cat(parts[hook])[in_order] for hook in hooks}
 
     def mass(self) -> Float[Tensor, "2 text layer head pos"]:
         """Each token's attention within the paper's window and on the first token, padded on the right."""

@@ -56,9 +56,7 @@ class Answer:
         """Whether the model has more to do for it: to write, or to show its watch what was written."""
         if self.stop is None:
             return True
-        if self.watch is None or self.stop == "cancelled":
-            return False
-        return self.n_run < (len(self.token_ids) if self.watch.sees_end else max(self.n_tokens, 1))
+        return self.watch is not None and self.stop != "cancelled" and self.n_run < self.n_tokens
 
     def cancel(self) -> None:
         if self.is_running:
@@ -67,9 +65,6 @@ class Answer:
 
 class Watch(Protocol):
     """Sees the model at every token of each answer."""
-
-    sees_end: bool
-    """And then at the usual end token, unless the answer was cut off. That costs one more step."""
 
     def see(self, answers: Sequence[Answer], kept: dict[str, Tensor], mass: Tensor | None) -> None:
         """Each answer's token number `n_run`, as in a `Step`."""
@@ -137,8 +132,7 @@ class Generation(Iterator[tuple[Answer, int]]):
     def _advance(self) -> None:
         self._drop_finished()
         for decoder, answers in self._rows.items():
-            tokens = [own.token_ids[own.n_run] if own.n_run < own.n_tokens else self.text.end_id for own in answers]
-            step = decoder.step(np.array(tokens))
+            step = decoder.step(np.array([answer.token_ids[answer.n_run] for answer in answers]))
             _show(step, answers)
             for answer in answers:
                 answer.n_run += 1

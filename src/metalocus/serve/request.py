@@ -148,7 +148,10 @@ class ChatRequest(BaseModel):
         messages = [message.model_dump() for message in self.messages]
         if self.metalocus:
             columns = [f"{name}: {value}" for name, value in self.metalocus.columns.items()]
-            messages = [*map(dict, question.history), {"role": "user", "content": "\n".join([*columns, Prompt().fill(question)])}]
+            messages = [
+                *map(dict, question.history),
+                {"role": "user", "content": "\n".join([*columns, Prompt().fill(question)])},
+            ]
         return {"messages": messages} | self.model_dump(include=_PASSED_ON, exclude_none=True)
 
 
