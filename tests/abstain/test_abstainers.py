@@ -16,13 +16,14 @@ PROMPT = ml.Prompt("Question: {question}")
 
 
 def planted(n, seed, start=0):
-    """Entropy, block 2's variance (higher for Unknown), a direction in the prompt and another in the answer."""
+    """Entropy, block 2's variance (higher for Unknown), a direction from the prompt on, and one in the answer."""
     known, rng = synthetic.labels(n, 0.4, seed), np.random.default_rng(seed + 50)
 
     def edit(tensors):
         tensors["prompt/blocks.2.hook_resid_post"][~known] *= 1.2
-        tensors["prompt/blocks.4.hook_resid_post"][:, 0] += np.where(known, 0.7, -0.7)
-        tensors["answer/blocks.4.hook_resid_post"][known, 1] += 2.6
+        for position in ("prompt", "answer"):
+            tensors[f"{position}/blocks.4.hook_resid_post"][:, 0] += np.where(known, 0.7, -0.7)
+        tensors["answer/blocks.4.hook_resid_post"][known, 1] += 2
 
     return synthetic.cache(known, seed=seed, start=start, entropy=5 + rng.normal(size=n) + ~known, edit=edit)
 
@@ -91,7 +92,7 @@ def test_coverage_is_met_and_survives_saving(method, halves, tmp_path):
 
 
 def test_other_caches_teach_a_probe_and_leave_the_threshold_to_the_first(tmp_path):
-    def task(n, seed, prompt, strength=1.0):
+    def task(n, seed, prompt, strength=1.3):
         known = synthetic.labels(n, 0.5, seed)
 
         def edit(tensors):

@@ -87,10 +87,10 @@ def test_the_papers_statistics_equal_scipys(sweep):
     ("patch", "control", "verdict", "words"),
     [
         (-1, 0, "holds", "goes beyond every control"),
-        (-1, -1, "not detected", "not shown to go beyond unknown_donor"),
+        (-1, -1, "not detected", "not shown to go beyond the unknown donor"),
         (0, 0, "not detected", "no detectable change"),
         (1, 0, "reversed", "raises entropy"),
-        (1, 1, "not detected", "not shown to go beyond unknown_donor"),
+        (1, 1, "not detected", "not shown to go beyond the unknown donor"),
     ],
 )
 def test_the_verdict_needs_a_fall_beyond_the_controls(patch, control, verdict, words):

@@ -134,3 +134,10 @@ def test_a_column_can_be_turned_off_and_a_label_is_no_passage():
 def test_a_bad_row_is_named(row, keywords, words):
     with pytest.raises(MetalocusError, match=f"record 2: .*{words}"):
         load_questions([{"question": "Why?", "answer": "A"}, {"question": ASKED} | row], **keywords)
+
+
+@pytest.mark.parametrize("text", ["question,answer\nWho?,Ana\n", '{"question": "Who?", "answer": "Ana"}\n'])
+def test_a_markdown_fence_is_no_question(text, tmp_path):
+    path = tmp_path / ("pasted.jsonl" if text[0] == "{" else "pasted.csv")
+    path.write_text(f"```text\n{text}```\n")
+    assert ml.load_questions(path) == [ml.Question("Who?", ["Ana"])]

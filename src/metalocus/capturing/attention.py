@@ -26,6 +26,7 @@ from metalocus.text.ids import as_ids
 from metalocus.text.render import Tokens
 from metalocus.views.attention import Folded, HeadPicker, last_token_figure
 from metalocus.views.display import page_html
+from metalocus.views.export import COLUMN
 from metalocus.views.parts import Chart, View
 from metalocus.views.result import FILE_KINDS, Shown
 
@@ -67,10 +68,10 @@ class Attention(Shown):
     def plot(self) -> Figure:
         return last_token_figure(self.folded())
 
-    def save(self, path: str | Path, **options: Any) -> None:
+    def save(self, path: str | Path, *, width: float = COLUMN) -> None:  # type: ignore[override]
         """As for any result, except that a name with another ending gets HTML."""
         if checked_path(path).suffix.lower().removeprefix(".") in FILE_KINDS:
-            return super().save(path, **options)
+            return super().save(path, width=width)
         return write_atomically(checked_path(path), page_html(self.question, self.html()).encode())
 
     @property

@@ -70,6 +70,8 @@ def _read_file(path: Path, layout: Layout, encoding: str | None, sheet: str | No
     if data.startswith(b"PAR1"):
         return _read_parquet(path, layout)
     text = _decode(name, data, encoding).replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
+    if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL):  # as pasted from a chat
+        text = fenced[1]
     del data
     if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_JSON.match(text):
         return read_json(name, text, layout)

@@ -20,7 +20,7 @@ from metalocus.views.result import Shown
 from metalocus.views.tokens import DARKEST
 
 N_COMPARED = 4  # heads in the figure of the last token's attention
-NO_PATTERNS = "Attention patterns need the model, and a prompt within show_attention's limit. Pass model= to report."
+NO_PATTERNS = "Patterns need the model, and a prompt within the limit of show_attention. Pass model= to report."
 SECTIONS = {
     "entropy": (
         "1. Entropy",
