@@ -23,7 +23,7 @@ def planted(n, seed, start=0):
         tensors["prompt/blocks.2.hook_resid_post"][~known] *= 1.2
         for position in ("prompt", "answer"):
             tensors[f"{position}/blocks.4.hook_resid_post"][:, 0] += np.where(known, 0.7, -0.7)
-        tensors["answer/blocks.4.hook_resid_post"][known, 1] += 2
+        tensors["answer/blocks.4.hook_resid_post"][known, 1] += 2.3
 
     return synthetic.cache(known, seed=seed, start=start, entropy=5 + rng.normal(size=n) + ~known, edit=edit)
 

@@ -9,7 +9,7 @@ import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
 
-from metalocus.views.style import SEQUENTIAL, heatmap, literal, named_ticks, panels
+from metalocus.views.style import SEQUENTIAL, axes, heatmap, literal, named_ticks, panels
 
 
 @dataclass(frozen=True)
@@ -88,5 +88,6 @@ def last_token_figure(sides: Sequence[Folded]) -> go.Figure:
             xgap=1,
             ygap=1,
         )
-        figure.update_xaxes(**named_ticks(labels, tickangle=-60), title_text="Attention from the last token", col=col)
+        figure.update_xaxes(**named_ticks(labels, tickangle=-60), col=col)
+        axes(figure, "Attention from the last token", "", col)
     return figure.update_yaxes(autorange="reversed")

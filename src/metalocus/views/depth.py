@@ -13,6 +13,7 @@ from metalocus.views.style import (
     GREY,
     GROUPS,
     INK,
+    LOG,
     PURPLE,
     SERIES,
     SKY,
@@ -84,7 +85,7 @@ def variance_figure(sites: pd.DataFrame, locus: list[int], names: tuple[str, str
     axes(figure, _depth_title(sites), "Variance across d_model (log scale)")
     axes(figure, _depth_title(sites), "Rank-biserial r (dashes: 0.3 and 0.5)", col=2)
     reach = max(0.58, 1.05 * np.nanmax(sites[["r", "r_within", "r_beyond_low", "r_beyond_high"]].abs().to_numpy()))
-    figure.update_yaxes(type="log", tickformat=",~r", col=1).update_yaxes(range=[-reach, reach], col=2)
+    figure.update_yaxes(**LOG, col=1).update_yaxes(range=[-reach, reach], col=2)
     return figure.update_xaxes(range=[sites["x"].min() - 0.7, sites["x"].max() + 0.7])
 
 

@@ -10,6 +10,7 @@ from metalocus.views.style import (
     GREY,
     GROUPS,
     INK,
+    LOG,
     PURPLE,
     axes,
     error_bars,
@@ -47,7 +48,7 @@ def lens_figure(curves: pd.DataFrame) -> go.Figure:
     axes(figure, "Block", "Median and quartiles (1 is on top)", col=2)
     if curves["gold_rank"].isna().all():
         figure.add_annotation(text="no gold answers", showarrow=False, row=1, col=2)
-    return figure.update_yaxes(type="log", tickformat=",~r", autorange="reversed", col=2)
+    return figure.update_yaxes(**LOG, autorange="reversed", col=2)
 
 
 def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.ndarray, target: float) -> go.Figure:
@@ -119,7 +120,7 @@ def neurons_figure(neurons: pd.DataFrame, tests: pd.DataFrame, k: int) -> go.Fig
             hovertext=names[chosen],
         )
     axes(figure, "Length of the output weight", "Variance of its cosines with the logits")
-    figure.update_yaxes(type="log", tickformat="~r", col=1)
+    figure.update_yaxes(**LOG, col=1)
     if tests.empty:
         return figure
     measures = ["effect", "frozen_effect"]

@@ -20,6 +20,7 @@ DIVERGING = [[0, KNOWN], [0.5, "#FFFFFF"], [1, UNKNOWN]]
 SEQUENTIAL = [[0, "#FFFFFF"], [0.5, GREEN], [1, "#00331F"]]
 CHARACTER, TITLE_LINE = 6.6, 18  # pixels
 BAR_LABELS = {"autorange": "reversed", "tickfont_size": 11, "dtick": 1}
+LOG = {"type": "log", "tickformat": ",~r", "nticks": 4}  # with more, the labels of 7, 8 and 9 meet
 LONGEST_TICK = 22  # characters
 _AXIS = {
     "showgrid": False,
