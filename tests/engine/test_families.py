@@ -13,7 +13,8 @@ from tests.parity import QUESTIONS, assert_capture_is_exact, assert_near, assert
 # The shortest questions stay within the tiny models' 32-token windows, and the longest pass them.
 PROMPT = ml.Prompt("Question: {question}")
 PLAIN = dict.fromkeys(["bloom", "gpt_neo", "gptj", "mpt"], Route.CACHED)
-if version("transformer-lens").startswith("3."):
+IS_OLD = version("transformer-lens").startswith("3.")
+if IS_OLD:
     PLAIN["mpt"] = Route.UNCACHED  # that bridge ignores the cache
 PAST_THE_WINDOW = {"phi3-longrope": Route.UNCACHED} | dict.fromkeys(
     ["mistral-window", "gemma2", "gemma3"], Route.CACHED
@@ -22,6 +23,10 @@ PAST_THE_WINDOW = {"phi3-longrope": Route.UNCACHED} | dict.fromkeys(
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 def test_family_equals_transformers_on_its_documented_path(family, folder):
+    if IS_OLD and family == "cohere":
+        with pytest.raises(ml.MetalocusError, match="other logits"):
+            ml.capture(ml.load_model(folder(family)), QUESTIONS)
+        return
     model, oracle = ml.load_model(folder(family)), Oracle(folder(family))
     short = PLAIN.get(family, Route.TREE)
     assert Router(Backend(model)).choose([], 32) is short

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from metalocus.backends.bridge import BridgeDriver
 from metalocus.backends.checkpoints import check_decoder_only
 from metalocus.backends.corrections import adapted_forwards, unused_soft_caps
+from metalocus.backends.families import check_bridge_is_right
 from metalocus.backends.hooked import HookedDriver
 from metalocus.backends.kernels import fast_forwards
 from metalocus.backends.stand_ins import forwards_replaced, replaced
@@ -49,6 +50,7 @@ class Backend:
         self.revision: str | None = getattr(self.config, "_commit_hash", None)
         if self.family is not None:
             check_decoder_only(self.config, self.name)
+            check_bridge_is_right(self.family, self.name)
         elif getattr(model.cfg, "attention_dir", "causal") != "causal":
             raise ModelError(f"{self.name} has bidirectional attention. Use a decoder-only model.")
         self.n_layers: int = model.cfg.n_layers

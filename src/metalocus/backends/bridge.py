@@ -80,7 +80,8 @@ class BridgeDriver:
         # A mask of four dimensions passes through untouched, so that none of size token × token is built.
         unused_mask = torch.zeros(1, 1, 1, 1, dtype=self.dtype, device=self.device)
         with forwards_replaced(dict.fromkeys(self.blocks, record)), suppress(_AllBlocksCalled):
-            self.core(tokens[None], position_ids=positions[None], attention_mask=unused_mask, use_cache=False)
+            unwanted = {"use_cache": False, "output_attentions": False}
+            self.core(tokens[None], position_ids=positions[None], attention_mask=unused_mask, **unwanted)
         return embedded[0][0], calls
 
     def block(

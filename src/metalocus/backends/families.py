@@ -1,13 +1,20 @@
-"""What a short self-check cannot show of a family: the lengths past which its attention changes."""
+"""What a short self-check cannot show of a family: a wrong bridge, and where its attention changes."""
 
+from importlib.metadata import version
 from typing import Any
 
+from metalocus.errors import ModelError
 from metalocus.sites import RESIDUAL_KINDS
 
 # The hooks that fire on the tree, which has none between a block's projections and its heads' outputs.
 TREE_SITES = {*RESIDUAL_KINDS, "resid_pre", "resid_mid", "attn_out", "mlp_out", "attn.z", "mlp.post"}
 # Settings under which a token stops seeing all earlier ones alike, each a number of tokens.
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "keep_window_size", "index_topk", "floor_scale")
+
+
+def check_bridge_is_right(family: str, name: str) -> None:
+    if family.startswith("cohere") and version("transformer-lens").startswith("3."):
+        raise ModelError(f"TransformerLens 3 gives other logits for {name} than transformers does. Upgrade it to 4.")
 
 
 def full_attention_limit(config: Any) -> float:

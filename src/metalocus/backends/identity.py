@@ -147,7 +147,7 @@ def _probe(backend: Backend, users_code: bool) -> list[list[float]] | None:
     gpus = [backend.device] if backend.device.type == "cuda" else []
     try:
         with backend.evaluating(), torch.random.fork_rng(gpus):  # a hook that draws noise keeps its seed's draws
-            logits = backend.model(torch.tensor([ids], device=backend.device))
+            logits = backend.driver.forward(torch.tensor([ids], device=backend.device), None, 0)
     except Exception:
         if users_code:  # a hook may be written for one prompt's length
             return None

@@ -45,7 +45,7 @@ def changes_since(stored: Manifest, live: Manifest, session: Session) -> dict[st
     if (case := repr((witness, live.rendering, live.behaviour))) not in _confirmed:
         backend, (tokens,) = session.backend, session.text.encode([witness.text])
         with backend.evaluating():
-            logits = backend.model(torch.from_numpy(tokens).long()[None].to(backend.device))[0, -1]
+            logits = backend.driver.forward(torch.from_numpy(tokens).long()[None].to(backend.device), None, 0)[0, -1]
         top = logits.float().log_softmax(-1).topk(len(witness.top_logprob)).values.cpu().numpy()
         if not relative_distance(np.array(witness.top_logprob), top) <= TOLERANCE.get(stored.dtype, STRICT):
             return changed | {BEHAVIOUR: "asked a stored question again, it gives other numbers"}
