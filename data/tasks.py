@@ -37,7 +37,7 @@ class Task:
         return [question for question in everything if question.context in passages][: self.limit]
 
 
-LONG = {"token_budget": 16384}
+LONG = {"token_budget": 10000}
 TASKS = {
     "triviaqa": Task("Trivia", "triviaqa-dev.tsv", 2000, {"hooks": ["hook_attn_out", "hook_mlp_out"]}),
     "nq": Task("Search queries", "nq-open-dev.jsonl", 800),
@@ -47,7 +47,7 @@ TASKS = {
     "mbpp": Task(
         "Code",
         "mbpp-sanitized.jsonl",
-        100,
+        80,
         LONG | {"grader": passes_tests, "prompt": CODE_PROMPT, "max_new_tokens": 128},
     ),
 }
