@@ -1,5 +1,6 @@
 """Capturing passages, choices, supplied answers and thoughts, and grading them."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -152,6 +153,8 @@ def test_a_response_past_the_context_is_named(model):
 def test_questions_that_differ_only_in_a_slot_are_separate_evidence(model):
     prompt = ml.Prompt("In {place}: {question}")
     asked = [ml.Question("Who?", extra={"place": f"town {number}"}) for number in range(12)]
+    with warnings.catch_warnings(action="error", category=ml.MetalocusWarning):
+        ml.capture(model, asked, prompt=prompt, max_new_tokens=1)
     pairs = list(zip(asked[:6], asked[6:], strict=True))
     assert ml.patch_sweep(model, pairs, prompt=prompt, controls=()).pairs.unit.nunique() == 6
     assert ml.trace(model, pairs, prompt=prompt).data.units.max() == 5

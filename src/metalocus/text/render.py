@@ -87,6 +87,8 @@ class Renderer:
 
     def encode(self, questions: Sequence[str | Question], *, room: int | Sequence[int] = 0) -> list[Tokens]:
         """Each question's input, refusing any that leaves fewer than `room` positions to answer in."""
+        if not questions:
+            return []
         asked = [Question(question) if isinstance(question, str) else question for question in questions]
         warn_of_unfilled(self.prompt, asked, checked_slots(self.prompt, asked), self._warn_once)
         encoded: list[Tokens] = []
