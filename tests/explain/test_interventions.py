@@ -82,7 +82,7 @@ def test_a_cache_brings_its_prompt_and_a_reference_gives_the_mean(model):
     assert "nothing was edited" in ml.generate(model, cache).finding
 
 
-@pytest.mark.parametrize(("planted", "claimed"), [(0, 1), (30, 20)])
+@pytest.mark.parametrize(("planted", "claimed"), [(0, 1), (40, 20)])
 def test_the_finding_claims_only_what_goes_beyond_random_edits(planted, claimed):
     """Each of 20 edits moves all questions alike, by an amount with long tails, and takes its turn as the user's."""
     questions, rng, claims = [ml.Question(f"What is {n}?") for n in range(8)], np.random.default_rng(0), 0

@@ -140,4 +140,4 @@ def test_a_bad_row_is_named(row, keywords, words):
 def test_a_markdown_fence_is_no_question(text, tmp_path):
     path = tmp_path / ("pasted.jsonl" if text[0] == "{" else "pasted.csv")
     path.write_text(f"```text\n{text}```\n")
-    assert ml.load_questions(path) == [ml.Question("Who?", ["Ana"])]
+    assert load_questions(path) == [Question("Who?", ["Ana"])]

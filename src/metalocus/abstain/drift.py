@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from scipy.stats import ks_2samp
+from scipy.special import kolmogorov
 
 from metalocus.abstain.signals import Signals
 from metalocus.analysis.groups import checked_cache
@@ -17,7 +17,7 @@ from metalocus.sites import resid_post
 
 SIGNALS = ("entropy", "varentropy", "length", "novelty")
 WINDOW, FEWEST = 200, 20
-LEVEL = 1e-4  # for one look at all signals; so low, because an operator looks after every question
+LEVEL = 2.5e-5  # for one look at one signal; so low, because an operator looks after every question
 MOST_KEPT = 5000
 REFERENCE, MEAN, SPREAD = "drift_reference", "drift_mean", "drift_spread"  # among a scorer's arrays
 
@@ -40,19 +40,25 @@ class Drift:
     @property
     def frame(self) -> pd.DataFrame:
         """A row for each signal: both medians, the Kolmogorov-Smirnov `distance`, its `p`, and if it `drifts`."""
-        recent, reference = np.reshape(list(self._recent), (-1, len(SIGNALS))), self._arrays[REFERENCE]
-        frame = pd.DataFrame({"signal": SIGNALS, "calibration": np.median(reference, axis=0)})
-        frame["recent"] = frame["distance"] = frame["p"] = np.nan
-        if len(recent) >= FEWEST:
-            test = ks_2samp(reference, recent, method="asymp")
-            frame["recent"], frame["distance"], frame["p"] = np.median(recent, axis=0), test.statistic, test.pvalue
-        frame["drifts"] = frame["p"] <= LEVEL / len(SIGNALS)
-        return frame[["signal", "calibration", "recent", "distance", "p", "drifts"]]
+        recent, (distance, p) = np.array(list(self._recent)), self._tests()
+        medians = {
+            "calibration": np.median(self._arrays[REFERENCE], axis=0),
+            "recent": np.median(recent, axis=0) if len(recent) else np.nan,
+        }
+        return pd.DataFrame({"signal": SIGNALS, **medians, "distance": distance, "p": p, "drifts": p <= LEVEL})
 
     @property
     def alarm(self) -> bool:
         """It clears again once the recent questions are like calibration's."""
-        return bool(self.frame["drifts"].any())
+        return bool((self._tests()[1] <= LEVEL).any())
+
+    def _tests(self) -> Float[np.ndarray, "2 signal"]:
+        """Each signal's distance, and its p from Kolmogorov's limit, which is a little cautious and very quick."""
+        recent, reference = np.array(list(self._recent)), self._arrays[REFERENCE]
+        if len(recent) < FEWEST:
+            return np.full((2, len(SIGNALS)), np.nan)
+        distance = np.array(list(map(_distance, reference.T, recent.T)))
+        return np.stack([distance, kolmogorov(distance / np.sqrt(1 / len(recent) + 1 / len(reference)))])
 
     def __len__(self) -> int:
         return len(self._recent)
@@ -95,6 +101,13 @@ def drift_reference(calibration: Cache) -> dict[str, np.ndarray]:
     by_hash = np.argsort(calibration.identities, kind="stable")
     kept = by_hash[np.linspace(0, n - 1, min(n, MOST_KEPT)).astype(int)]
     return {REFERENCE: readings[kept], MEAN: mean, SPREAD: np.sqrt(total / (n - 1) + floor)}
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> float:
+    """The largest gap between two samples' cumulative distributions."""
+    points = np.concatenate([one, other])
+    first, second = (np.sort(sample).searchsorted(points, side="right") / len(sample) for sample in (one, other))
+    return float(np.abs(first - second).max())
 
 
 def _readings(signals: Signals, squared_z: Float[np.ndarray, "question width"]) -> Float[np.ndarray, "question signal"]:
