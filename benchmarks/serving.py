@@ -29,7 +29,7 @@ from metalocus.engine.session import Session
 
 REQUESTS = {1: 8, 8: 32, 32: 64}  # by the number of clients
 SERVERS = ("metalocus", "llama.cpp", "transformers", "transformers-batching")
-ROUNDS, TOGETHER = 20, 8
+ROUNDS, TOGETHER = 10, 8
 
 
 def main():

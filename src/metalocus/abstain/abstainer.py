@@ -200,7 +200,7 @@ class Abstainer:
             fitted = {own.name: about["scorer"][own.name] for own in fields(Scorer)}
             manifest = Manifest.from_json(about["manifest"])
             others = tuple(map(Manifest.from_json, about["others"]))
-            scorer = Scorer(**fitted | {"arrays": arrays})
+            scorer = replace(Scorer(**fitted), arrays=arrays)
             return cls(scorer, threshold, about["certified"], about["rule"], manifest, frozenset(about["seen"]), others)
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ from metalocus.cache.cache import Cache
 from metalocus.sites import residual_sites
 
 RECIPE = 2  # format 1 had the first
-POSITIONS = {
+POSITIONS: dict[int, dict[str, tuple[str, ...]]] = {
     1: {"probe": ("prompt",), "answer_probe": ("prompt", "answer")},
     2: {"probe": ("prompt",), "answer_probe": ("answer",)},
 }

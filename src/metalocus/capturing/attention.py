@@ -55,7 +55,7 @@ class Attention(Shown):
     caveats = ()
 
     @property
-    def frame(self) -> pd.DataFrame:  # type: ignore[override]
+    def frame(self) -> pd.DataFrame:
         """The last token's attention: a row for each question, head and token."""
         rows = [
             (self.question, *head, position, token, weight)
