@@ -15,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -29,7 +30,7 @@ from metalocus.engine.session import Session
 
 REQUESTS = {1: 8, 8: 32, 32: 64}  # by the number of clients
 SERVERS = ("metalocus", "llama.cpp", "transformers", "transformers-batching")
-ROUNDS, TOGETHER = 10, 8
+ROUNDS, TOGETHER = 20, 8
 
 
 def main():
@@ -119,32 +120,53 @@ def load(server, http, asked, client_counts):
 
 
 def guard_cost(calibration, asked, methods):
-    """Eight questions at a time, with the guard and its drift alarm and without, in turns and in a random order."""
+    """Eight questions at a time, with the guard and its drift alarm and without."""
     made = calibration.manifest
     session, limit = Session(ml.load_model(made.model), made.prompt), made.max_new_tokens
 
     def plain(questions):
         generation = session.generate()
-        generation.add(session.run(list(map(Text, session.text.encode(questions))), Keep(room=limit)), limit)
-        generation.finish()
+        answers = generation.add(session.run(list(map(Text, session.text.encode(questions))), Keep(room=limit)), limit)
+        while any(answer.is_running for answer in answers):
+            yield
+            generation.advance()
 
-    def guarded(method):
-        abstainer = answers_all(calibration, method)
-        live = abstainer.live(session, made, abstainer.drift())
-        return lambda questions: live.settle([Inquiry(job, limit) for job in live.jobs(questions).values()])
+    def guarded(live, questions):
+        inquiries = [Inquiry(job, limit) for job in live.jobs(questions).values()]
+        live.clear()
+        live.admit(inquiries)
+        while any(inquiry.text is None for inquiry in inquiries):
+            yield
+            live.advance()
 
-    calls, rng = {"plain": plain} | {method: guarded(method) for method in methods}, np.random.default_rng(0)
-    seconds = {name: [] for name in calls}
-    with session.backend.evaluating():
-        for start in range(0, (1 + ROUNDS) * TOGETHER, TOGETHER):
-            for name in rng.permutation(list(calls)):
-                began = time.perf_counter()
-                calls[name](asked.questions[start : start + TOGETHER])
-                seconds[name].append(time.perf_counter() - began)
+    ways = {"plain": plain, "plain again": plain}  # the second shows the method's own noise
     for method in methods:
-        extra = (np.array(seconds[method]) / seconds["plain"] - 1)[1:]  # the first round warms up
+        abstainer = answers_all(calibration, method)
+        ways[method] = partial(guarded, abstainer.live(session, made, abstainer.drift()))
+    rng, starts = np.random.default_rng(0), range(0, (1 + ROUNDS) * TOGETHER, TOGETHER)
+    with session.backend.evaluating():
+        rounds = [
+            in_turns({name: way(asked.questions[start : start + TOGETHER]) for name, way in ways.items()}, rng)
+            for start in starts
+        ][1:]  # the first warms up
+    for name in list(ways)[1:]:
+        extra = np.array([seconds[name] / seconds["plain"] - 1 for seconds in rounds])
         low, high = stats.ttest_1samp(extra, 0).confidence_interval()
-        print(f"{method} costs {extra.mean():+.1%} [{low:+.1%}, {high:+.1%}] over {ROUNDS} rounds")
+        print(f"{name} costs {extra.mean():+.1%} [{low:+.1%}, {high:+.1%}] over {ROUNDS} rounds")
+
+
+def in_turns(runs, rng):
+    """Each run's seconds. They take turns at every token, in a random order, so that a slow spell hits all."""
+    seconds, unfinished = dict.fromkeys(runs, 0.0), list(runs)
+    while unfinished:
+        for name in rng.permutation(unfinished).tolist():
+            began = time.perf_counter()
+            try:
+                next(runs[name])
+            except StopIteration:
+                unfinished.remove(name)
+            seconds[name] += time.perf_counter() - began
+    return seconds
 
 
 if __name__ == "__main__":
