@@ -190,10 +190,10 @@ def _shards(observer: Observer, batches: list[list[Job]], done: int, workers: Wo
     with workers.progress(total=total, initial=done, desc="Capturing", unit=" questions") as progress:
         for batch in batches:
             for shard in observer.session.attempt(batch, observer):
+                if len(batches) > MANY_BATCHES:
+                    release_freed_memory()
                 yield shard
                 progress.update(len(shard.table))
-            if len(batches) > MANY_BATCHES:
-                release_freed_memory()
 
 
 def _ask_again(observer: Observer, question: Question) -> list[Shard]:

@@ -49,6 +49,8 @@ class Batch:
     def mass(self) -> Float[Tensor, "2 text layer head pos"]:
         """Each token's attention within the paper's window and on the first token, padded on the right."""
         longest, masses = max(map(len, self.texts)), [run.mass() for _, run in self.passes]
+        if len(masses) == 1:
+            return masses[0]
         padded = [torch.nn.functional.pad(mass, (0, longest - mass.shape[-1])) for mass in masses]
         return torch.cat(padded, dim=1)[:, self._order]
 

@@ -37,8 +37,8 @@ class TreePass:
         wave_size: int,
     ) -> None:
         self.backend, self.texts, self.prefix, self.shared = backend, texts, prefix, shared
-        self.keys: dict[int, Keys] = dict(prefix.keys) if prefix else {}
-        self.values: dict[int, Keys] = dict(prefix.values) if prefix else {}
+        self.keys: dict[int, Keys] = {}
+        self.values: dict[int, Keys] = {}
         first_slot = prefix.n_slots if prefix else 0
         self.paths, owners, positions = _grow(texts, shared, first_slot)
         self.n_slots: int = first_slot + len(owners)
@@ -60,7 +60,7 @@ class TreePass:
             tiles = self._tiles(self.paths, owners[nodes], positions[nodes], with_mass=keep.attention)
             by_block: list[Tensor] = []
             wave = Wave(tokens[nodes], positions[nodes], slots[nodes], wanted)
-            run_wave(backend, wave, taps, partial(self._attend_and_store, tiles, by_block))
+            run_wave(backend, wave, taps, partial(self._attend_and_store, tiles, int(slots[nodes[0]]), by_block))
             masses += [torch.stack(by_block, dim=1)] if keep.attention else []
         self.kept = taps.kept
         self.slot_mass: list[Float[Tensor, "2 layer head slot"]] = masses
@@ -111,7 +111,8 @@ class TreePass:
 
         def attend(layer: int, new: Projected) -> Tensor:
             assert tiles is not None
-            keys, values = self._with(layer, new)
+            keys = torch.cat([self.keys[layer], new.keys], dim=1)
+            values = torch.cat([self.values[layer], new.values], dim=1)
             # A node that has not entered yet is still as it was in its text.
             entered = torch.arange(keys.shape[1], device=backend.device)
             return tiles.mix(new, keys, values, torch.cat([entered, origins[new.keys.shape[1] :]]))[0]
@@ -123,16 +124,22 @@ class TreePass:
         )
         return run_wave(backend, wave, taps, attend)[np.argsort(order[wanted])]
 
-    def _attend_and_store(self, tiles: Tiles, masses: list[Tensor], layer: int, new: Projected) -> Tensor:
-        self.keys[layer], self.values[layer] = self._with(layer, new)
-        z, mass = tiles.mix(new, self.keys[layer], self.values[layer], None)
+    def _attend_and_store(self, tiles: Tiles, start: int, masses: list[Tensor], layer: int, new: Projected) -> Tensor:
+        """The nodes take the slots from `start` on."""
+        if layer not in self.keys:
+            self._make_room(layer, new)
+        keys, values, own = self.keys[layer], self.values[layer], slice(start, start + new.keys.shape[1])
+        keys[:, own], values[:, own] = new.keys, new.values
+        z, mass = tiles.mix(new, keys, values, None)
         masses += [] if mass is None else [mass]
         return z
 
-    def _with(self, layer: int, new: Projected) -> tuple[Keys, Keys]:
-        if layer not in self.keys:
-            return new.keys.contiguous(), new.values.contiguous()
-        return torch.cat([self.keys[layer], new.keys], dim=1), torch.cat([self.values[layer], new.values], dim=1)
+    def _make_room(self, layer: int, new: Projected) -> None:
+        """For all slots at once: growing by each wave would copy the earlier ones, and leave the heap in pieces."""
+        keys, values = (x.new_empty(len(x), self.n_slots, x.shape[-1]) for x in (new.keys, new.values))
+        if prefix := self.prefix:
+            keys[:, : prefix.n_slots], values[:, : prefix.n_slots] = prefix.keys[layer], prefix.values[layer]
+        self.keys[layer], self.values[layer] = keys, values
 
     def _tiles(self, paths: np.ndarray, texts: np.ndarray, positions: np.ndarray, *, with_mass: bool = False) -> Tiles:
         return Tiles(
