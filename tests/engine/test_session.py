@@ -102,6 +102,17 @@ def test_a_long_prompt_goes_in_strides(family, folder, monkeypatch):
     assert_capture_is_exact(ml.load_model(folder(family)), Oracle(folder(family)), BARE, long, 2, token_budget=64)
 
 
+def test_long_answers_share_a_batch_unless_the_user_or_the_models_size_forbids(model):
+    def rows(session, room):
+        return len(session.batches(range(500), [20 + room] * 500, room=room)[0])
+
+    usual, given, large = Session(model, BARE), Session(model, BARE, 4096), Session(model, BARE)
+    large.backend.d_model, large.backend.n_layers = 4096, 32
+    assert rows(usual, 16) == rows(given, 16) == 4096 // 36
+    assert rows(usual, 256) >= 32
+    assert rows(given, 256) == rows(large, 256) == 4096 // 276
+
+
 def test_a_family_that_fails_the_self_check_takes_the_next_route(folder, monkeypatch):
     model = ml.load_model(folder("qwen2"))
     attention = type(model.blocks[0].attn.original_component)  # the bridge's own pass never calls this

@@ -70,14 +70,14 @@ def _batches(session: Session, jobs: Sequence[Job], keep: Keep) -> list[list[Job
     alone, packed, costs = list[list[Job]](), list[list[Job]](), list[int]()
     for family in _families(session, jobs):
         cost = max(session.cost(job.text, keep) for job in family)
-        fits = len(family) * cost <= session.budget and session.is_on_tree(family[0].text, keep)
+        fits = len(family) * cost <= session.budget_for(keep.room) and session.is_on_tree(family[0].text, keep)
         if len(family) == 1 or fits:
             packed.append(family)
             costs.append(cost)
         else:
             led = _with_lead(session, family)
-            alone += session.batches(led, [session.cost(job.text, keep) for job in led])
-    together = session.batches(packed, costs, list(map(len, packed)))
+            alone += session.batches(led, [session.cost(job.text, keep) for job in led], room=keep.room)
+    together = session.batches(packed, costs, list(map(len, packed)), room=keep.room)
     return alone + [[job for family in batch for job in family] for batch in together]
 
 

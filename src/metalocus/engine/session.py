@@ -11,6 +11,7 @@ from torch import Tensor
 
 from metalocus.backends.backend import Backend
 from metalocus.engine.batch import Batch, Pass
+from metalocus.engine.budget import default_budget, stretch
 from metalocus.engine.edits import Keep, Text
 from metalocus.engine.generation import Generation
 from metalocus.engine.plain import PlainPass
@@ -39,7 +40,8 @@ class Session:
         self.backend = Backend(model)
         with self.backend.lock:
             self.text = Renderer(self.backend.text_model, prompt, grader)
-        self.budget = _budget(self.backend) if token_budget is None else checked_count(token_budget, "token_budget")
+        self._is_default = token_budget is None
+        self.budget = default_budget(self.backend) if self._is_default else checked_count(token_budget, "token_budget")
         self.router = Router(self.backend)
         self._prefixes: dict[tuple[Route, bool, bytes], Any] = {}
         self._shrunk = 1.0  # the share of a planned batch that memory allows
@@ -89,17 +91,24 @@ class Session:
     def is_on_tree(self, text: Text, keep: Keep) -> bool:
         return self.router.choose(keep.hooks, len(text) + keep.room) is Route.TREE
 
-    def batches(self, items: Sequence[T], costs: Sequence[int], counts: Sequence[int] | None = None) -> list[list[T]]:
+    def budget_for(self, room: int) -> int:
+        """The budget of a batch whose answers may have `room` tokens. One that the user gave always holds."""
+        return round(self.budget * stretch(self.backend, room)) if self._is_default else self.budget
+
+    def batches(
+        self, items: Sequence[T], costs: Sequence[int], counts: Sequence[int] | None = None, *, room: int = 0
+    ) -> list[list[T]]:
         """Consecutive runs of `items` whose texts, times their largest cost, fit the budget.
 
         Args:
             counts: How many texts each item stands for, if not one.
+            room: As in `budget_for`.
         """
-        batches: list[list[T]] = []
+        batches, budget = list[list[T]](), self.budget_for(room)
         n_texts = widest = 0
         for item, cost, count in zip(items, costs, counts or [1] * len(items), strict=True):
             n_texts, widest = n_texts + count, max(widest, cost)
-            if not batches or n_texts * widest > self.budget:
+            if not batches or n_texts * widest > budget:
                 batches.append([])
                 n_texts, widest = count, cost
             batches[-1].append(item)
@@ -179,15 +188,6 @@ def to_tokens(model: Any, question: str | Question, prompt: Prompt | None = None
     with Session(model, prompt) as session:
         (tokens,) = session.text.encode(as_questions([question]))
     return torch.from_numpy(tokens).long()[None].to(session.backend.device)
-
-
-def _budget(backend: Backend) -> int:
-    """Tokens in a batch. It depends on the device's size, not on what is free, so a resumed run repeats its batches."""
-    if backend.device.type != "cuda":
-        return 4096
-    per_token = 4 * backend.d_model * (2 * backend.n_layers + 40)  # float32 keys and values, and one block's work
-    allowed = torch.cuda.get_device_properties(backend.device).total_memory / 8
-    return int(min(32768, max(1024, allowed // per_token)))
 
 
 def _out_of_memory(error: Exception) -> bool:

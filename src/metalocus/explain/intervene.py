@@ -202,7 +202,7 @@ def _answer(session: Session, asked: Asked, conditions: Sequence[_Condition], li
 
     rows: list[tuple] = []
     with tqdm(total=len(order), desc="Answering", unit=" answers", delay=1) as progress:
-        for batch in session.batches(order, [session.cost(texts[job], keep) for job in order]):
+        for batch in session.batches(order, [session.cost(texts[job], keep) for job in order], room=limit):
             rows += [row for part in session.attempt(batch, answer) for row in part]
             progress.update(len(batch))
     return pd.DataFrame(sorted(rows), columns=["row", "draw", "entropy", "reply"])

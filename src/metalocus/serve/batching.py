@@ -79,10 +79,10 @@ class Batcher(Thread):
     def _next_to_join(self) -> list[Ticket]:
         """In order of arrival, for as long as the rows, each as wide as the widest, fit the token budget."""
         self._waiting = deque(ticket for ticket in self._waiting if not ticket.call.is_abandoned)
-        rows = list(self.running)
+        rows, budget = list(self.running), self.live.session.budget_for(self.live.made.max_new_tokens)
         while self._waiting and len(rows) < self.settings.max_batch:
             widest = max(ticket.cost for ticket in (*rows, self._waiting[0]))
-            if rows and (len(rows) + 1) * widest > self.live.session.budget:
+            if rows and (len(rows) + 1) * widest > budget:
                 break
             rows.append(self._waiting.popleft())
         return rows[len(self.running) :]
