@@ -28,7 +28,7 @@ from metalocus.abstain.live import Inquiry
 from metalocus.engine.edits import Keep, Text
 from metalocus.engine.session import Session
 
-REQUESTS = {1: 8, 8: 32, 32: 64}  # by the number of clients
+REQUESTS = {1: 16, 8: 96, 32: 128}  # by the number of clients
 SERVERS = ("metalocus", "llama.cpp", "transformers", "transformers-batching")
 ROUNDS, TOGETHER = 20, 8
 

@@ -13,6 +13,7 @@ from metalocus.serve.settings import Settings
 from metalocus.serve.ticket import Call, Ticket
 
 log = logging.getLogger("metalocus.serve")
+GATHERING = 3  # tokens after one group has joined, during which the next one gathers
 
 
 class Batcher(Thread):
@@ -25,6 +26,7 @@ class Batcher(Thread):
         self._waiting: deque[Ticket] = deque()
         self.running: list[Ticket] = []
         self.n_decoded = 0
+        self._steps_since_joining = 0
 
     @property
     def n_waiting(self) -> int:
@@ -66,15 +68,20 @@ class Batcher(Thread):
 
     def _step(self) -> None:
         self._let_go([ticket for ticket in self.running if ticket.call.is_abandoned])
-        if joining := self._next_to_join():
-            self.running = self.running + joining
+        if self._is_time_to_join() and (joining := self._next_to_join()):
+            self.running, self._steps_since_joining = self.running + joining, 0
             self.live.admit([ticket.inquiry for ticket in joining])
             self._show_drift(joining)
             self._report(joining)
         if self.running:
             self.n_decoded += len(self.running)
             self.live.advance()
+            self._steps_since_joining += 1
             self._report(self.running)
+
+    def _is_time_to_join(self) -> bool:
+        """Prompts take a pass of their own, which reads every weight and holds up all rows, however few they are."""
+        return not self.running or self._steps_since_joining >= GATHERING
 
     def _next_to_join(self) -> list[Ticket]:
         """In order of arrival, for as long as the rows, each as wide as the widest, fit the token budget."""
