@@ -10,6 +10,7 @@ import torch
 from scipy.stats import chisquare
 
 import metalocus as ml
+from metalocus.abstain.live import Live
 from metalocus.abstain.scores import METHODS
 from metalocus.engine.lanes import Lanes
 from metalocus.engine.sampling import Sampler
@@ -156,6 +157,20 @@ def test_a_full_queue_answers_429_and_then_recovers(fitted, model):
         assert {words(reply.result()) for reply in held} == {"big: slow"}
         with pytest.raises(openai.BadRequestError, match="the limit is 60"):
             server.ask("x " * 60)
+
+
+def test_requests_join_a_running_batch_in_groups(fitted, model, calibration, monkeypatch):
+    steps, admit, advance = [], Live.admit, Live.advance
+
+    def noted(step, name):
+        return lambda live, *args: (steps.append(name if live._open else "start"), step(live, *args))
+
+    monkeypatch.setattr(Live, "admit", noted(admit, "join"))
+    monkeypatch.setattr(Live, "advance", noted(advance, "token"))
+    with in_a_thread(model, fitted("entropy", threshold=1e9)) as server, ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: server.ask(calibration.frame.question[n], max_tokens=5 + n), range(24)))
+    before_joins = {tuple(steps[at - 3 : at]) for at, step in enumerate(steps) if step == "join"}
+    assert before_joins == {("token",) * 3}
 
 
 def test_a_failed_step_fails_its_requests_and_not_the_server(fitted, model, calibration, monkeypatch):

@@ -1,4 +1,4 @@
-"""The model's thread. Between any two tokens it takes in new calls, and lets go of those that ended or left."""
+"""The model's thread. Between tokens it takes in new calls, and lets go of those that ended or left."""
 
 import logging
 from collections import deque
