@@ -16,7 +16,7 @@ import pandas as pd
 import metalocus as ml
 
 RESULTS = Path(__file__).parent / "results"
-TRIVIAQA_QUESTIONS = {"135M": 1000, "360M": 1000, "1.7B": 2500}
+TRIVIAQA_QUESTIONS = {"135M": 1000, "360M": 1000, "1.7B": 2000}
 LAST_BLOCKS = {"135M": 29, "360M": 31, "1.7B": 23}
 SECOND_PROMPT = ml.Prompt(
     "Q: {question}\nA:",

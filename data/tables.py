@@ -27,8 +27,11 @@ class Run:
     def verdict(self, claim):
         return f"**{self.claims[claim]['verdict']}**"
 
-    def within(self, experiment, query, name="frame"):
-        return said(*self.table(experiment, name).query(query).iloc[0][["r_within", "r_within_low", "r_within_high"]])
+    def beyond(self, experiment, query, name="frame"):
+        return said(*self.table(experiment, name).query(query).iloc[0][["r_beyond", "r_beyond_low", "r_beyond_high"]])
+
+    def heads(self, kind):
+        return self.beyond("locality", f"type == '{kind}' and rows != 'whole prompt'", "types")
 
     def gate(self, metric, digits=2):
         rows = pd.DataFrame(self.experiments["abstention"]["or_gate"]["frame"]).set_index("metric")
@@ -39,7 +42,7 @@ class Run:
 
     def peak(self):
         block = self.experiments["variance"]["peak"]
-        return f"{block}: " + self.within("variance", f"kind == 'resid_post' and layer == {block}")
+        return f"{block}: " + self.beyond("variance", f"kind == 'resid_post' and layer == {block}")
 
     def best_probe(self, kind):
         rows = self.table("probes").query("position == 'prompt' and kind == @kind")
@@ -48,8 +51,8 @@ class Run:
 
     def best_variance(self, kind):
         rows = self.table("variance").query("kind == @kind")
-        best = rows.loc[rows["r_within"].abs().idxmax()]
-        return f"{best['layer']:.0f}: {said(*best[['r_within', 'r_within_low', 'r_within_high']])}"
+        best = rows.loc[rows["r_beyond"].abs().idxmax()]
+        return f"{best['layer']:.0f}: {said(*best[['r_beyond', 'r_beyond_low', 'r_beyond_high']])}"
 
 
 def said(value, low, high, digits=2):
@@ -64,6 +67,10 @@ def means(run):
     return "{:.2f}, {:.2f}".format(*run.table("entropy").loc[0, ["known_mean", "unknown_mean"]])
 
 
+def plain_entropy(run):
+    return said(*run.table("entropy").loc[0, ["r_within", "r_within_low", "r_within_high"]])
+
+
 def slopes(test):
     return f"{test['spearman']:.2f}".replace("-", "−") + f"; {test['wilcoxon_p']:.2g}"
 
@@ -72,11 +79,12 @@ CLAIMS = [
     ("Right answers", "64%", lambda run: "{n_known:,} of {n_questions:,}".format(**run.about)),
     ("**1. Entropy is lower for Known**", "", lambda run: run.verdict("entropy")),
     ("Mean nats: Known, Unknown", "0.65, 1.93", means),
-    ("Entropy r", "0.61; Mistral 0.51", lambda run: run.within("entropy", "measure == 'entropy'")),
-    ("Varentropy r", "0.60", lambda run: run.within("entropy", "measure == 'varentropy'")),
+    ("Entropy r, before the rivals", "0.61; Mistral 0.51", plain_entropy),
+    ("Entropy r", "", lambda run: run.beyond("entropy", "measure == 'entropy'")),
+    ("Varentropy r", "0.60", lambda run: run.beyond("entropy", "measure == 'varentropy'")),
     ("**2. Locality does not differ**", "", lambda run: run.verdict("locality")),
-    ("Local heads' r", "p = 0.92", lambda run: run.within("locality", "type == 'local'", "types")),
-    ("Global heads' r", "p = 0.86", lambda run: run.within("locality", "type == 'global'", "types")),
+    ("Local heads' r", "p = 0.92", lambda run: run.heads("local")),
+    ("Global heads' r", "p = 0.86", lambda run: run.heads("global")),
     ("**3. A locus, with Known higher**", "", lambda run: run.verdict("variance")),
     ("Locus", "blocks 8, 19–26", lambda run: blocks_in_words(run.experiments["variance"]["locus"])),
     ("Peak block: r", "26: −0.46", Run.peak),
@@ -133,9 +141,9 @@ def main():
     rows = []
     for size in SIZES:
         for name, sweep in pd.read_csv(RESULTS / f"{size}-second_prompt.csv").groupby("name"):
-            peak = sweep.loc[sweep["r_within"].abs().idxmax()]
+            peak = sweep.loc[sweep["r_beyond"].abs().idxmax()]
             locus = blocks_in_words(sweep.loc[sweep["passes"], "layer"].astype(int))
-            effect = f"{peak['layer']:.0f}: {said(*peak[['r_within', 'r_within_low', 'r_within_high']])}"
+            effect = f"{peak['layer']:.0f}: {said(*peak[['r_beyond', 'r_beyond_low', 'r_beyond_high']])}"
             rows.append([size, name, f"{peak['accuracy']:.0%}", f"{peak['entropy_r']:.2f}", locus, effect])
     show(["Model", "Prompt", "Right", "Entropy r", "Locus", "Peak block: r"], rows)
 

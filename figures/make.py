@@ -82,8 +82,8 @@ def frame_of(size, questions, experiment):
 
 def effect_line(figure, x, rows, name, colour, col):
     marker = {"size": 7, "symbol": rows["passes"].map({True: "circle", False: "circle-open"})}
-    band = rows["r_within_low"], rows["r_within_high"]
-    line(figure, x, rows["r_within"], name, colour, band=band, col=col, mode="lines+markers", marker=marker)
+    band = rows["r_beyond_low"], rows["r_beyond_high"]
+    line(figure, x, rows["r_beyond"], name, colour, band=band, col=col, mode="lines+markers", marker=marker)
 
 
 def journey():
