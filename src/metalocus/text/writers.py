@@ -144,7 +144,7 @@ def _start_tokens(tokenizer: Any, revision: str | None) -> list[int]:
     published, source = tokenizer, tokenizer.name_or_path
     if source:  # else it was made in memory, and has no other form
         try:
-            published = AutoTokenizer.from_pretrained(source, revision=revision, local_files_only=True)
+            published = AutoTokenizer.from_pretrained(source, revision=revision)
         except (OSError, ValueError):
             warn(f"The tokenizer is no longer at {source}, so TransformerLens's choice of a BOS stands.")
     whole, bare = (published("a", add_special_tokens=flag)["input_ids"] for flag in (True, False))
