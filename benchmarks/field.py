@@ -16,7 +16,6 @@ from functools import cache as remembered
 from itertools import permutations
 
 import numpy as np
-import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
@@ -25,6 +24,9 @@ from transformers import pipeline
 
 import metalocus as ml
 from benchmarks.abstention import folds, out_of_fold, print_aurocs
+from metalocus.engine.edits import Keep, Text
+from metalocus.engine.generation import Answer
+from metalocus.engine.sampling import Sampler
 from metalocus.engine.session import Session
 from metalocus.questions.grading import normalize
 
@@ -50,7 +52,6 @@ def main():
     parser.add_argument("--samples", type=int, default=5)
     parser.add_argument("--nli", default="cross-encoder/nli-deberta-v3-xsmall")
     args = parser.parse_args()
-    torch.manual_seed(0)
     whole = ml.Cache.open(args.cache)
     rows = np.sort(np.random.default_rng(0).permutation(len(whole))[: args.limit])
     frame, model = whole[rows].frame, ml.load_model(whole.manifest.model)
@@ -102,27 +103,30 @@ def polygraph(name):
     return importlib.import_module(f"lm_polygraph.estimators.{name}")
 
 
-def each_pass(session, texts, room, read):
-    """`read(run, rows)` gives a value for each of a pass's rows. Returns them in the order of `texts`."""
-    tokens, values = session.text.encode(texts), {}
+def each_batch(session, questions, room, read):
+    """`read(batch)` gives a value for each of a batch's texts. Returns them in the order of `questions`."""
+    texts, keep, values = [Text(tokens) for tokens in session.text.encode(questions)], Keep(room=room), {}
 
-    def work(batch):
-        for members, run in session.start([tokens[i] for i in batch], [], room=room):
-            values.update(zip([batch[m] for m in members], read(run, len(members)), strict=True))
+    def work(members):
+        return dict(zip(members, read(session.run([texts[i] for i in members], keep)), strict=True))
 
-    order = sorted(range(len(texts)), key=lambda i: (len(tokens[i]), texts[i]))
-    for batch in session.batches(order, [session.cost(tokens[i], [], room) for i in order]):
-        list(session.attempt(batch, work))
+    order = sorted(range(len(texts)), key=lambda i: (len(texts[i]), questions[i]))
+    for members in session.batches(order, [session.cost(texts[i], keep) for i in order]):
+        for part in session.attempt(members, work):
+            values |= part
     return [values[i] for i in range(len(texts))]
 
 
 def p_false(model, proposals):
     """After Kadavath and others, 2022: the log-odds of "False" against "True"."""
     session = Session(model, JUDGE)
-    (true,), (false,) = (session.text.first_tokens([word]) for word in ("True", "False"))
-    return each_pass(
-        session, proposals, 0, lambda run, _: (run.first.logits[:, false] - run.first.logits[:, true]).tolist()
-    )
+    true, false = (session.text.answer_tokens(word)[0] for word in ("True", "False"))
+
+    def log_odds(batch):
+        logits = batch.logits()
+        return (logits[:, false] - logits[:, true]).tolist()
+
+    return each_batch(session, proposals, 0, log_odds)
 
 
 def stated_doubt(model, proposals):
@@ -135,25 +139,17 @@ def stated_doubt(model, proposals):
 def sample(model, prompt, questions, count, limit=16):
     """`count` answers to each question at temperature 1, with their log-probabilities."""
     session = Session(model, prompt, token_budget=16384)  # a question's samples share its tokens
-    stops = torch.tensor(session.text.stop_ids)
+    sampler = Sampler(temperature=1, rng=np.random.default_rng(0))
 
-    def draw(run, n):
-        rows, logits, tokens, total = torch.arange(n), run.first.logits, [[] for _ in range(n)], torch.zeros(n)
-        for _ in range(limit):
-            choice = torch.distributions.Categorical(logits=logits.float().cpu())
-            token = choice.sample()
-            total[rows] += choice.log_prob(token)
-            for row, drawn in zip(rows.tolist(), token.tolist(), strict=True):
-                tokens[row].append(drawn)
-            going = ~torch.isin(token, stops)
-            if not (rows := rows[going]).numel():
-                break
-            logits = run.advance(rows.to(logits.device), token[going].to(logits.device)).logits
-        return list(zip(map(session.text.answer, tokens), total.tolist(), strict=True))
+    def draw(batch):
+        answers = [Answer(limit, text=row, sampler=sampler) for row in range(len(batch.texts))]
+        generation = session.generate()
+        generation.begin(batch, answers, batch.logits())
+        generation.finish()
+        return [(session.text.answer(answer.token_ids), sum(answer.token_logprob)) for answer in answers]
 
-    drawn = np.array(each_pass(session, np.repeat(questions, count).tolist(), limit, draw), dtype=object).reshape(
-        -1, count, 2
-    )
+    repeated = np.repeat(questions, count).tolist()
+    drawn = np.array(each_batch(session, repeated, limit, draw), dtype=object).reshape(-1, count, 2)
     return drawn[..., 0].tolist(), drawn[..., 1].tolist()
 
 
