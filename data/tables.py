@@ -27,11 +27,11 @@ class Run:
     def verdict(self, claim):
         return f"**{self.claims[claim]['verdict']}**"
 
-    def beyond(self, experiment, query, name="frame"):
-        return said(*self.table(experiment, name).query(query).iloc[0][["r_beyond", "r_beyond_low", "r_beyond_high"]])
+    def effect(self, experiment, query, name="frame", column="r_beyond"):
+        return with_interval(self.table(experiment, name).query(query).iloc[0], column)
 
     def heads(self, kind):
-        return self.beyond("locality", f"type == '{kind}' and rows != 'whole prompt'", "types")
+        return self.effect("locality", f"type == '{kind}' and rows != 'whole prompt'", "types")
 
     def gate(self, metric, digits=2):
         rows = pd.DataFrame(self.experiments["abstention"]["or_gate"]["frame"]).set_index("metric")
@@ -42,21 +42,28 @@ class Run:
 
     def peak(self):
         block = self.experiments["variance"]["peak"]
-        return f"{block}: " + self.beyond("variance", f"kind == 'resid_post' and layer == {block}")
+        return f"{block}: " + self.effect("variance", f"kind == 'resid_post' and layer == {block}")
 
     def best_probe(self, kind):
         rows = self.table("probes").query("position == 'prompt' and kind == @kind")
         best = rows.loc[rows["auroc"].idxmax()]
-        return f"{best['layer']:.0f}: {said(*best[['auroc', 'auroc_low', 'auroc_high']], 3)}"
+        return f"{best['layer']:.0f}: {with_interval(best, 'auroc', 3)}"
 
     def best_variance(self, kind):
-        rows = self.table("variance").query("kind == @kind")
-        best = rows.loc[rows["r_beyond"].abs().idxmax()]
-        return f"{best['layer']:.0f}: {said(*best[['r_beyond', 'r_beyond_low', 'r_beyond_high']])}"
+        return strongest_block(self.table("variance").query("kind == @kind"))
 
 
 def said(value, low, high, digits=2):
     return f"{value:z.{digits}f} [{low:z.{digits}f}, {high:z.{digits}f}]".replace("-", "−")
+
+
+def with_interval(row, column, digits=2):
+    return said(row[column], row[f"{column}_low"], row[f"{column}_high"], digits)
+
+
+def strongest_block(sweep):
+    best = sweep.loc[sweep["r_beyond"].abs().idxmax()]
+    return f"{best['layer']:.0f}: {with_interval(best, 'r_beyond')}"
 
 
 def change(test):
@@ -68,7 +75,7 @@ def means(run):
 
 
 def plain_entropy(run):
-    return said(*run.table("entropy").loc[0, ["r_within", "r_within_low", "r_within_high"]])
+    return run.effect("entropy", "measure == 'entropy'", column="r_within")
 
 
 def slopes(test):
@@ -80,8 +87,8 @@ CLAIMS = [
     ("**1. Entropy is lower for Known**", "", lambda run: run.verdict("entropy")),
     ("Mean nats: Known, Unknown", "0.65, 1.93", means),
     ("Entropy r, before the rivals", "0.61; Mistral 0.51", plain_entropy),
-    ("Entropy r", "", lambda run: run.beyond("entropy", "measure == 'entropy'")),
-    ("Varentropy r", "0.60", lambda run: run.beyond("entropy", "measure == 'varentropy'")),
+    ("Entropy r", "", lambda run: run.effect("entropy", "measure == 'entropy'")),
+    ("Varentropy r", "0.60", lambda run: run.effect("entropy", "measure == 'varentropy'")),
     ("**2. Locality does not differ**", "", lambda run: run.verdict("locality")),
     ("Local heads' r", "p = 0.92", lambda run: run.heads("local")),
     ("Global heads' r", "p = 0.86", lambda run: run.heads("global")),
@@ -123,10 +130,10 @@ def main():
         for condition in facts[0].table("patching", "tests")["condition"].unique():
             rows.append([str(layer), f"`{condition}`", *(change(run.patch(layer, condition)) for run in facts)])
         beyond = (run.patch(layer, "matched_unknown_donor") for run in facts)
-        cells = (f"{said(*t[['beyond', 'beyond_low', 'beyond_high']])}, {t['pairs']:.0f} pairs" for t in beyond)
+        cells = (f"{with_interval(t, 'beyond')}, {t['pairs']:.0f} pairs" for t in beyond)
         rows.append([str(layer), "Known minus matched donor", *cells])
-        wins = (run.patch(layer)[["donor_wins", "donor_wins_low", "donor_wins_high"]] for run in facts)
-        rows.append([str(layer), "Share with the donor's top token", *(said(*share) for share in wins)])
+        wins = (with_interval(run.patch(layer), "donor_wins") for run in facts)
+        rows.append([str(layer), "Share with the donor's top token", *wins])
     show(["Block", "Condition", *SIZES], rows)
 
     show(
@@ -141,10 +148,9 @@ def main():
     rows = []
     for size in SIZES:
         for name, sweep in pd.read_csv(RESULTS / f"{size}-second_prompt.csv").groupby("name"):
-            peak = sweep.loc[sweep["r_beyond"].abs().idxmax()]
+            accuracy, entropy_r = sweep.iloc[0][["accuracy", "entropy_r"]]
             locus = blocks_in_words(sweep.loc[sweep["passes"], "layer"].astype(int))
-            effect = f"{peak['layer']:.0f}: {said(*peak[['r_beyond', 'r_beyond_low', 'r_beyond_high']])}"
-            rows.append([size, name, f"{peak['accuracy']:.0%}", f"{peak['entropy_r']:.2f}", locus, effect])
+            rows.append([size, name, f"{accuracy:.0%}", f"{entropy_r:.2f}", locus, strongest_block(sweep)])
     show(["Model", "Prompt", "Right", "Entropy r", "Locus", "Peak block: r"], rows)
 
 
