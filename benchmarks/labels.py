@@ -1,4 +1,4 @@
-"""How often each grader agrees with people, as the table of docs/grading.md.
+"""How often each grader agrees with people, as the table of docs/concepts/grading.md.
 
 python -m benchmarks.labels JUDGED.jsonl [--meaning ROWS] [--half held-out] [--judge URL --judge-model NAME]
 

@@ -31,7 +31,7 @@ def main():
     parser.add_argument("--run", type=Path)
     args = parser.parse_args()
     own = (journey, locus_map, patching_by_block, second_prompt, sites, escalation)
-    pictures = {HERE / figure.__name__.replace("_", "-"): figure() for figure in own}
+    pictures = {HERE.parent / "docs" / "figures" / figure.__name__.replace("_", "-"): figure() for figure in own}
     pictures |= {STILLS / name: picture for name, picture in gallery(args.run).items()} if args.run else {}
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
         flags = ["--disable-gpu", "--disable-background-networking"]

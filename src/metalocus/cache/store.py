@@ -1,4 +1,7 @@
-"""A cache's folder: a manifest, the questions with their labels, and immutable shards. See docs/cache-format.md."""
+"""A cache's folder: a manifest, the questions with their labels, and immutable shards.
+
+See docs/reference/cache-format.md.
+"""
 
 import json
 from collections import Counter

@@ -1,4 +1,4 @@
-"""All that metalocus knows of the files of earlier releases. See docs/cache-format.md.
+"""All that metalocus knows of the files of earlier releases. See docs/reference/cache-format.md.
 
 Each upgrader turns what was read into what today's code would have written, and writes nothing. Format 1 also recorded
 less than is needed to tell whose shards a folder holds, so the checks that stand in for that record are here too.

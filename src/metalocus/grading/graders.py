@@ -1,4 +1,4 @@
-"""The graders by name, and `grade`, which asks one about one answer. docs/grading.md states their rules."""
+"""The graders by name, and `grade`, which asks one about one answer. docs/concepts/grading.md states their rules."""
 
 import inspect
 import reprlib

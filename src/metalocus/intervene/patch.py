@@ -83,7 +83,7 @@ def patch_sweep(
         pairs: What `make_pairs` returns, (known, unknown) tuples, or a file or table of them.
         layers: Blocks, or `"all"`. By default block 20, or in a shallower model the one at 20/28 of its depth.
         alphas: The steps. `(0, 1)` gives every test over pairs at a tenth of the cost.
-        controls: Each costs as much as the patch itself; `()` turns them off. See docs/methods.md.
+        controls: Each costs as much as the patch itself; `()` turns them off. See docs/concepts/methods.md.
         positions: The tokens to patch, all at once: `"last"`, `"subject"`, `"differing"`, `"all"` or an index.
         metric: As in `trace`. The tests and the finding are about it, and the frame gains `value` and `baseline`.
         answers: As in `trace`.

@@ -36,9 +36,10 @@ def load_questions(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> list[Question]:
-    """Read a set of questions, in the order of its source. docs/question-files.md lists formats and column names.
+    """Read a set of questions, in the order of its source.
 
-    Wherever a keyword names a column, a dotted path such as `"run.generation"` names a field within one.
+    docs/reference/question-files.md lists formats and column names. Wherever a keyword names a column, a dotted path
+    such as `"run.generation"` names a field within one.
 
     Args:
         source: `"facts"`, `"triviaqa"`, a path, a DataFrame, a `datasets.Dataset` or a list of records.

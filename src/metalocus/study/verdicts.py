@@ -1,4 +1,4 @@
-"""The paper's five claims, each judged by its check. docs/methods.md gives the rules."""
+"""The paper's five claims, each judged by its check. docs/concepts/methods.md gives the rules."""
 
 import math
 from collections.abc import Callable
