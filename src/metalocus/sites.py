@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -29,10 +30,16 @@ class Component:
     noun: str
     letter: str = ""
     """What stands before a unit's number. Without one, the component is a single vector."""
+    suffix: str = ""
+    """What stands after a unit's number."""
     counted_by: str | None = None
     """The setting of the model that gives the number of units. Without one, each number of the vector is a unit."""
     projected_to: str | None = None
-    """The component that its units are projected to, and that gives it its width. Without one, it has the stream's."""
+    """The component that its units are projected to, and that gives it its width."""
+    enters_attention: bool = False
+    """Whether it is what heads attend with: their queries, keys or values. Each unit is then as wide as a head."""
+    seen_by_later_tokens: bool = False
+    """Whether a change to it reaches later tokens within its own block, and not only from the next block on."""
     attends: bool = False
     """Whether each unit has an attention pattern."""
     stream: int | None = None
@@ -63,13 +70,17 @@ class Component:
         return by_unit[:, units[0]] if len(units) == 1 else by_unit[:, list(units)].flatten(1)
 
 
+_head_input = partial(Component, letter="H", enters_attention=True, attends=True)
 COMPONENTS = {
-    "resid_pre": Component("hook_resid_pre", "residual before the block", stream=0),
+    "resid_pre": Component("hook_resid_pre", "residual before the block", seen_by_later_tokens=True, stream=0),
     "resid_post": Component("hook_resid_post", "residual", stream=1),
     "attn_out": Component("hook_attn_out", "attention output"),
     "mlp_out": Component("hook_mlp_out", "MLP output"),
     "head": Component("attn.hook_z", "head", "H", counted_by="n_heads", projected_to="attn_out", attends=True),
     "neuron": Component("mlp.hook_post", "neuron", "N", projected_to="mlp_out"),
+    "query": _head_input("attn.hook_q", "query", suffix=".q", counted_by="n_heads"),
+    "key": _head_input("attn.hook_k", "key", suffix=".k", counted_by="n_kv_heads", seen_by_later_tokens=True),
+    "value": _head_input("attn.hook_v", "value", suffix=".v", counted_by="n_kv_heads", seen_by_later_tokens=True),
 }
 POSITION_NAMES = ("differing", "subject_first", "subject_middle", "subject", "last", "all")
 
@@ -79,9 +90,11 @@ class Site:
     """A place in a model: what, in which block, which unit of it, and at which tokens.
 
     Args:
-        component: `"resid_pre"`, `"resid_post"`, `"attn_out"`, `"mlp_out"`, `"head"` or `"neuron"`.
+        component: `"resid_pre"`, `"resid_post"`, `"attn_out"`, `"mlp_out"`, `"head"`, `"neuron"`, or a head's
+            `"query"`, `"key"` or `"value"`.
         layer: The block, as TransformerLens counts.
-        unit: A head's or neuron's number; `None` is all of them.
+        unit: A head's or neuron's number; `None` is all of them. Where several heads share their keys and values, a
+            key's or value's unit is the number of that key-value head.
         position: A token's index (negative from the end), `"last"`, `"all"` or `"subject"`, which is the last of the
             tokens in which a question differs from its pair, or from its category's wording. `"subject_first"` and
             `"subject_middle"` are the others, and `"differing"` is all of them.
@@ -89,6 +102,8 @@ class Site:
     Example:
         >>> print(ml.Site("head", 4, 2))
         L4H2
+        >>> print(ml.Site("value", 8, 6))
+        L8H6.v
     """
 
     component: str
@@ -113,7 +128,8 @@ class Site:
     def __str__(self) -> str:
         if self.unit is None:
             return f"L{self.layer} {self.component}"
-        return f"L{self.layer}{COMPONENTS[self.component].letter}{self.unit}"
+        component = COMPONENTS[self.component]
+        return f"L{self.layer}{component.letter}{self.unit}{component.suffix}"
 
     def __repr__(self) -> str:
         return str(self) if self.position == "last" else f"{self}@{self.position}"

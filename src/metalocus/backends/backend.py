@@ -57,6 +57,8 @@ class Backend:
             raise ModelError(f"{self.name} has bidirectional attention. Use a decoder-only model.")
         self.n_layers: int = model.cfg.n_layers
         self.n_heads: int = model.cfg.n_heads
+        self.n_kv_heads: int = getattr(model.cfg, "n_key_value_heads", None) or self.n_heads
+        self.d_head: int = model.cfg.d_head
         self.d_model: int = model.cfg.d_model
         self.d_vocab: int = model.cfg.d_vocab
         self.n_ctx: int = model.cfg.n_ctx
@@ -98,8 +100,7 @@ class Backend:
     @property
     def key_value_bytes(self) -> int:
         """Of one token's keys and values, in all blocks."""
-        n_kv_heads = getattr(self.model.cfg, "n_key_value_heads", None) or self.n_heads
-        return 2 * n_kv_heads * self.model.cfg.d_head * self.n_layers * self.dtype.itemsize
+        return 2 * self.n_kv_heads * self.d_head * self.n_layers * self.dtype.itemsize
 
     @cached_property
     def pattern_hooks(self) -> dict[int, str]:
@@ -118,6 +119,8 @@ class Backend:
 
     def width(self, component: str, layer: int) -> int:
         """How many numbers a token has there. `cfg.d_mlp` is wrong for some families."""
+        if COMPONENTS[component].enters_attention:
+            return getattr(self, str(COMPONENTS[component].counted_by)) * self.d_head
         if (component, layer) not in self._widths:
             is_projected = COMPONENTS[component].projected_to is not None
             self._widths[component, layer] = (

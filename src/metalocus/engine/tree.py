@@ -206,4 +206,4 @@ def _reach(text: Text, edits: Sequence[Edit], n_layers: int) -> _Reach:
 
 def _spreads_from(edit: Edit) -> int:
     """The first block whose keys and values the edit changes, and through them the later tokens."""
-    return edit.layer if COMPONENTS[edit.component].stream == 0 else edit.layer + 1
+    return edit.layer if COMPONENTS[edit.component].seen_by_later_tokens else edit.layer + 1
