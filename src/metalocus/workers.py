@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
+from metalocus.progress import ProgressBar
 
 T = TypeVar("T")
 
@@ -36,9 +36,9 @@ class Workers:
     def device(self) -> str | None:
         return None if self.state is None else str(self.state.device)
 
-    def progress(self, **options: Any) -> tqdm:
+    def progress(self, **options: Any) -> ProgressBar:
         """The leader's bar. Passing `disable=False` would override the user's TQDM_DISABLE."""
-        return tqdm(**options) if self.leads else tqdm(disable=True)
+        return ProgressBar(**options) if self.leads else ProgressBar(disable=True)
 
     def share(self, work: list[T]) -> list[T]:
         """This process's part of a list that every process holds."""

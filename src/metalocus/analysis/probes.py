@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from metalocus.analysis.groups import CONTROLLED, Groups, rivals_in_words, site_frame, sites_with_values
 from metalocus.analysis.ridge import FOLDS, Ridge, fit_ridge, folds_of
 from metalocus.cache.cache import Cache, checked_position
 from metalocus.errors import InputError
+from metalocus.progress import ProgressBar
 from metalocus.sites import EMBEDDING, RESIDUAL_KINDS, resid_post
 from metalocus.stats import LEVEL, Effect, Known, Strata, Values, ratio, seeded, within_strata
 from metalocus.views.depth import PLACES, probe_figure
@@ -145,7 +145,7 @@ def _sweep(groups: Groups, sites: list[str], position: str, n_positions: int, se
 
     targets = np.column_stack([~known, ~shuffled, centred, _label_parts(groups, seed)])
     columns, inflation, directions = [], [], {}
-    for site in tqdm(sites, desc=f"Probing {PLACES[position]}", unit=" sites", delay=2):
+    for site in ProgressBar(sites, desc=f"Probing {PLACES[position]}", unit=" sites", delay=2):
         states = cache.resid(site, position=position).numpy()
         ridge = fit_ridge(states, targets, folds)
         of_labels, of_centred, of_parts = np.hsplit(ridge.held_out, [2, 2 + FOLDS])

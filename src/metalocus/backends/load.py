@@ -28,6 +28,7 @@ from metalocus.backends.twin import Twin
 from metalocus.backends.weights import hash_and_move
 from metalocus.errors import InputError, MetalocusError, ModelError
 from metalocus.files import checked_path
+from metalocus.progress import text_progress_bars
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -193,8 +194,10 @@ def _has_weights(folder: Path) -> bool:
 
 @contextmanager
 def _reported(name: str) -> Iterator[None]:
+    """The libraries' progress and errors, as metalocus reports its own."""
     try:
-        yield
+        with text_progress_bars():
+            yield
     except MetalocusError:
         raise
     except torch.OutOfMemoryError as error:

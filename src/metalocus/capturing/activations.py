@@ -9,13 +9,13 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from metalocus.backends.devices import to_device
 from metalocus.cache.cache import Cache
 from metalocus.capturing.session import Session
 from metalocus.engine.edits import Keep, Text
 from metalocus.errors import InputError
+from metalocus.progress import ProgressBar
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
@@ -145,7 +145,7 @@ def read_sites(
 
     costs = [session.cost(text, keep) + len(text.kept) for text in texts]
     order = sorted(range(len(texts)), key=lambda number: -costs[number])
-    with tqdm(total=len(texts), desc="Reading activations", unit=" prompts", delay=1) as progress:
+    with ProgressBar(total=len(texts), desc="Reading activations", unit=" prompts", delay=1) as progress:
         for numbers in session.batches(order, [costs[number] for number in order]):
             yield from session.attempt(numbers, read)
             progress.update(len(numbers))

@@ -7,11 +7,11 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from tqdm.auto import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from metalocus.errors import ModelError
 from metalocus.grading.memo import memo_of
+from metalocus.progress import ProgressBar, text_progress_bars
 
 Pair = tuple[str, str]
 """A premise and a hypothesis."""
@@ -32,8 +32,9 @@ class EntailmentModel:
 
     def __init__(self, name: str) -> None:
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name)
-            model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
+            with text_progress_bars():
+                self._tokenizer = AutoTokenizer.from_pretrained(name)
+                model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
         except (OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise ModelError(f"The entailment model {name!r} cannot be loaded: {cause}") from error
@@ -65,7 +66,7 @@ class EntailmentModel:
         with self._lock, memo_of(self._identity) as memo:
             found = memo.recall(pairs)
             new = [pair for pair in pairs if pair not in found]
-            with tqdm(total=len(new), desc="Reading for meaning", unit=" pairs", delay=1) as progress:
+            with ProgressBar(total=len(new), desc="Reading for meaning", unit=" pairs", delay=1) as progress:
                 for batch in self._batches(new):
                     results = dict(zip(batch, self._read(batch), strict=True))
                     memo.keep(results)

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from tqdm.auto import tqdm
-
 from metalocus.errors import InputError, ModelError, checked_count, warn
 from metalocus.grading.memo import Memo, memo_of
 from metalocus.grading.thought_marks import after_thought
+from metalocus.progress import ProgressBar
 from metalocus.questions.question import Question
 
 if TYPE_CHECKING:
@@ -114,7 +113,7 @@ class Judge:
         with self._client() as client, ThreadPoolExecutor(self.concurrency) as pool:
             waiting = {pool.submit(self._ask, client, request, stop) for request in requests}
             try:
-                for done in tqdm(as_completed(waiting), "Judging", len(waiting), unit=" answers", delay=1):
+                for done in ProgressBar(as_completed(waiting), "Judging", len(waiting), unit=" answers", delay=1):
                     memo.keep(done.result())
                     waiting.remove(done)
             finally:

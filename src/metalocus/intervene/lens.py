@@ -9,7 +9,6 @@ import torch
 from jaxtyping import Float, Int
 from plotly.graph_objects import Figure
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from metalocus.analysis.groups import Groups, checked_r, effect_of
 from metalocus.backends.behaviour import BEHAVIOUR, WEIGHTS
@@ -20,6 +19,7 @@ from metalocus.capturing.manifest import manifest_of
 from metalocus.capturing.session import Session
 from metalocus.engine.metrics import Logits, entropy_of, in_pieces, log_probabilities, padded_ids, top_token
 from metalocus.errors import InputError, NotTestableError
+from metalocus.progress import ProgressBar
 from metalocus.questions.prompt import Prompt
 from metalocus.stats import LEVEL, cell_means
 from metalocus.views.explanations import lens_figure
@@ -116,7 +116,7 @@ def _read(session: Session, cache: Cache) -> Float[Tensor, "question layer 3"]:
     tolerance = 2e-3 if cache.manifest.dtype == "float32" and backend.dtype == torch.float32 else 0.3
     if np.abs(last[:, 0].numpy() - cache.column("entropy")).mean() > tolerance:
         raise _another_model(cache.manifest, "the entropy that its head gives")
-    earlier = tqdm(range(backend.n_layers - 1), desc="Reading", unit=" blocks", delay=1)
+    earlier = ProgressBar(range(backend.n_layers - 1), desc="Reading", unit=" blocks", delay=1)
     return torch.stack([*map(after_block, earlier), last], dim=1)
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from metalocus.backends.backend import Backend
 from metalocus.capturing.session import Session
@@ -20,6 +19,7 @@ from metalocus.engine.metrics import LOGITS, Metric
 from metalocus.errors import InputError, NotTestableError
 from metalocus.intervene.metrics import NO_USABLE_PAIR, PairMetric, PairsInBatch, check_metric_is_finite
 from metalocus.intervene.token_pairs import SOURCE, TARGET, TokenPair, matching_stretches
+from metalocus.progress import ProgressBar
 from metalocus.sites import COMPONENTS, hook_name
 from metalocus.workers import Workers
 
@@ -72,7 +72,7 @@ class Runner:
         self,
         title: str,
         jobs: Sequence[Job],
-        read: Callable[[list[Job], Batch, tqdm], list[R]],
+        read: Callable[[list[Job], Batch, ProgressBar], list[R]],
         *,
         kept: Iterable[tuple[str, int]] = (),
         editable_from: int | None = None,
@@ -152,7 +152,7 @@ class Runner:
     ) -> dict[int, R]:
         """`run` for jobs that are pairs. It gives a result for each one that the metric can use, by its number."""
 
-        def read_pairs(part: list[Job], batch: Batch, progress: tqdm) -> list[tuple[int, R]]:
+        def read_pairs(part: list[Job], batch: Batch, progress: ProgressBar) -> list[tuple[int, R]]:
             paired = PairBatch(batch, part, metric, editable_from, progress)
             return list(read(paired).items()) if paired.pairs else []
 
@@ -166,7 +166,7 @@ class PairBatch:
     """Pairs that have been run once, so that any site of one side can be patched into the other."""
 
     def __init__(
-        self, batch: Batch, jobs: Sequence[Job], metric: PairMetric, editable_from: int | None, progress: tqdm
+        self, batch: Batch, jobs: Sequence[Job], metric: PairMetric, editable_from: int | None, progress: ProgressBar
     ) -> None:
         self.batch, self.backend = batch, batch.backend
         self._editable_from, self._progress = editable_from, progress

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from metalocus.errors import InputError, warn
+from metalocus.progress import text_progress_bars
 from metalocus.questions.readers.grids import read_delimited, read_workbook
 from metalocus.questions.readers.records import from_dataset, from_document, from_frame, read_json, read_parquet
 from metalocus.questions.readers.roles import Roles
@@ -111,7 +112,8 @@ def _download_triviaqa() -> Any:
     import datasets
 
     try:
-        return datasets.load_dataset("mandarjoshi/trivia_qa", "rc.nocontext", split="validation")
+        with text_progress_bars():
+            return datasets.load_dataset("mandarjoshi/trivia_qa", "rc.nocontext", split="validation")
     except Exception as error:  # datasets passes on the errors of several network libraries
         reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise InputError(
