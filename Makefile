@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint figures
+.PHONY: demo test lint manual figures
 
 demo: .venv/ready
 	$(BIN)/metalocus run --out runs/demo
@@ -9,11 +9,14 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest
 
-lint: .venv/ready
+lint: .venv/ready manual
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+manual: .venv/ready
+	$(BIN)/mkdocs build --strict
 
 figures: demo
 	$(BIN)/python figures/make.py --run runs/demo
