@@ -51,7 +51,7 @@ def grade(question: Question, answer: str, grader: str | Grader | None = None) -
     if model := entailment_model_of(grader):
         by_words = grade(question, answer)
         return mean_gold([question], [answer], model)[0] if by_words is False else by_words
-    if not question.aliases or (final := final_answer(answer)) is None:
+    if not question.aliases or (final := final_answer(question, answer)) is None:
         return None
     name = grader or ("choice" if question.choices else "alias")
     is_gold_to_the_letter = name in ("alias", "exact") and answer.strip() in map(str.strip, question.aliases)

@@ -26,7 +26,7 @@ def answer_groups(questions: Sequence[Question], answers: Sequence[Sequence[str]
 
 
 def _key(question: Question, answer: str, grader: object) -> Hashable:
-    if (final := final_answer(answer)) is None:
+    if (final := final_answer(question, answer)) is None:
         return "unfinished", answer
     if grader == "number" and (result := result_key(final)) is not None:
         return "result", result

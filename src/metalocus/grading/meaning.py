@@ -72,7 +72,7 @@ def mean_the_same(trials: Sequence[tuple[Question, str, str]], model_name: str) 
     model = _loaded(model_name)
 
     def statement(question: Question, answer: str) -> str | None:
-        if (final := final_answer(answer)) is None or not final.text:
+        if (final := final_answer(question, answer)) is None or not final.text:
             return None
         return _statement(model, question, model.pieces(final.text, model.most_tokens // 4)[0])
 
@@ -95,7 +95,7 @@ def _statement(model: "EntailmentModel", question: Question, answer: str) -> str
 
 def _case(question: Question, reply: str) -> _Case | None:
     """There is none where words decide: for a choice, a denial, a guess, a refusal, an echo or a bare wrong number."""
-    final = final_answer(reply)
+    final = final_answer(question, reply)
     if final is None or question.choices or stance_on_gold(question, final) is not None:
         return None
     answer, asked = Words(final.text), asking_sentence(question)

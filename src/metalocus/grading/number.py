@@ -8,7 +8,14 @@ import regex
 from metalocus.errors import InputError
 from metalocus.grading.final import FinalAnswer
 from metalocus.grading.formulas import are_equivalent
-from metalocus.grading.spelling import NUMERAL, fold, numbers_in_figures, value_of, without_latex
+from metalocus.grading.spelling import (
+    NUMERAL,
+    fold,
+    numbers_in_figures,
+    value_of,
+    with_english_separators,
+    without_latex,
+)
 from metalocus.questions.question import Question
 
 _PIECE = regex.compile(
@@ -16,7 +23,8 @@ _PIECE = regex.compile(
       (?P<latex> \$\$[^$]{1,500}\$\$ | \$(?!\s)[^$\n]{1,500}(?<!\s)\$(?!\d) | \\\(.{1,500}?\\\) | \\\[(?s:.){1,500}?\\\]
         | \\[a-zA-Z]+(?:\{[^{}]{0,80}\})?
         | [(\[](?=[^)\]]{1,60},)(?:\\[a-z]++|(?!\p{L}{3})[^()\[\]\n]){1,80}[)\]]  # a point or an interval
-        | (?<=\d\ )or(?=\ \W?\d) | \bpi\b | sqrt | (?<=\d\ )(?:thousand|[mb]illion|percent)\b )
+        | (?<=\d\ )or(?=\ \W?\d) | \bpi\b | sqrt | (?<=\d\ )(?:thousand|[mb]illion|percent)\b
+        | (?<=\p{Sc}[\d.,]{1,20}\ ?)[mbt]n\b )
     | (?P<prose> \b\d++(?:st|nd|rd|th)\b | (?:\p{Latin}{2,}|[aAI](?=\ \p{L}{2}))(?:\^?[23]\b)?
         | [^\P{L}\p{Latin}\p{Greek}] | [.,;:!?](?=[\s*]|$) | \n | (?<=\d\ )\( | \*\*+(?!\d) | (?<!\d)\*\*+ )"""
 )
@@ -56,7 +64,7 @@ def has_value_of(gold: str, final: FinalAnswer) -> bool:
     if not (given := _result(final)) or len(given) > _LONGEST_FORMULA:
         return False
     given = given if "=" in gold else _right_hand_side(given)
-    ours, theirs = _amount(gold), _amount(given)
+    ours, theirs = _amount(gold), _amount(with_english_separators(given))  # a gold answer of 1,2 is a list
     if ours and theirs:
         return _are_equal(ours, theirs)
     return _bare(gold) == _bare(given) or are_equivalent(_as_latex(gold), _as_latex(given))

@@ -31,6 +31,15 @@ _LATEX = [
 _PARTS = {"half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "eighth": 8, "tenth": 10}
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8, "億": 8}
 _SCALED = regex.compile(r"(?<![\d.,/])(\d{1,9}(?:\.\d{1,9})?) ?((?i:\L<scales>))(?![a-z])", scales=_SCALES)
+_SHORT_SCALES = {"k": 3, "m": 6, "mn": 6, "b": 9, "bn": 9, "tn": 12}  # only of money, since 18m is also 18 metres
+_SCALED_MONEY = regex.compile(r"(?<=\p{Sc})(\d{1,9}(?:\.\d{1,9})?) ?((?i:\L<scales>))(?![\w-])", scales=_SHORT_SCALES)
+_OTHER_SEPARATORS = regex.compile(
+    r"""(?x) (?<!\d[.,]?)
+    (?| (\d{1,3}(?:\.\d{3}){1,20} | \d{1,3}(?:\ \d{3}){2,20} | \d{1,30}) , (\d\d?) (?![)\]])  # but (2,7] is an interval
+      | (0) , (\d{3,30})
+      | (\d{1,3}(?:\.\d{3}){2,20} | \d{1,3}(?:\ \d{3}){2,20} | \d\d?(?:,\d\d){1,20},\d{3}) ()
+    ) (?![.,]?\d)"""
+)
 _POWER_OF_TEN = regex.compile(r"(?<=\d) ?(?:[x×*]|\\times|\\cdot) ?10\^(?|\{(-?\d\d?)\}|(-?\d\d?)(?!\d))")
 _NOT_COUNTS = regex.compile(
     r"(?i)\b((?:hundred|thousand|million|billion)s|(?<=\bone )\L<parts>|\L<parts>s)\b", parts=_PARTS
@@ -69,10 +78,20 @@ def without_latex(text: str) -> str:
     return text
 
 
+def with_english_separators(text: str) -> str:
+    """2.5 for 2,5, and 1000000 for 1.000.000, 1 000 000 or 10,00,000. What English can read, such as 1,200, stays."""
+
+    def rewritten(number: regex.Match[str]) -> str:
+        whole, decimals = regex.sub(r"\D", "", number[1]), number[2]
+        return f"{whole}.{decimals}" if decimals else whole
+
+    return _OTHER_SEPARATORS.sub(rewritten, text)
+
+
 def numbers_in_figures(text: str) -> str:
     """21 for "twenty-one" and 二十一, 3/4 for "three quarters", 2500000 for "2.5 million", and -9 for "minus 9"."""
     text = _HAN_NUMBER.sub(lambda number: str(_han_value(number[0])), text)
-    text = _SCALED.sub(lambda number: f"{Decimal(number[1]).scaleb(_SCALES[number[2].lower()]):f}", text)
+    text = _SCALED_MONEY.sub(_scaled, _SCALED.sub(_scaled, text))
     text = _POWER_OF_TEN.sub(r"e\1", text)
     text = _HYPHEN.sub(" ", text)
     pieces = _NOT_COUNTS.split(text)
@@ -101,6 +120,10 @@ def value_of(numeral: str) -> Fraction:
     """Of a `NUMERAL`, such as 1,200.50 or 2 1/2, with or without a minus sign."""
     size = sum(map(Fraction, numeral.removeprefix("-").replace(",", "").split()), Fraction())
     return -size if numeral.startswith("-") else size
+
+
+def _scaled(number: regex.Match[str]) -> str:
+    return f"{Decimal(number[1]).scaleb((_SCALES | _SHORT_SCALES)[number[2].casefold()]):f}"
 
 
 def _fraction_in_figures(fraction: regex.Match[str]) -> str:

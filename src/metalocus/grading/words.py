@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 import regex
 
-from metalocus.grading.spelling import NUMERAL, dates_in_words, fold, numbers_in_figures, value_of, without_latex
+from metalocus.grading.spelling import (
+    NUMERAL,
+    dates_in_words,
+    fold,
+    numbers_in_figures,
+    value_of,
+    with_english_separators,
+    without_latex,
+)
 
 _MAY_BE_PLURAL, _IES, _ES = map(regex.compile, (r"\p{L}{2,}[^s]s", "ies$", "(?<=[sxzoh])es$"))
 
@@ -79,7 +87,7 @@ class Words:
     """The words of a text, with numbers and dates by value. In a script without spaces, each character is a word."""
 
     def __init__(self, text: str, *, month_first: bool = False) -> None:
-        text = numbers_in_figures(without_latex(fold(text)))
+        text = numbers_in_figures(with_english_separators(without_latex(fold(text))))
         self.text = dates_in_words(text, month_first=month_first) if any(map(str.isdigit, text)) else text
         self.all = [_word(match) for match in _WORD.finditer(self.text)]
 
