@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from metalocus.capturing.capture import capture
     from metalocus.capturing.edited import edit
     from metalocus.errors import MetalocusError, MetalocusWarning
+    from metalocus.features.features import Features
     from metalocus.grading.graders import grade
     from metalocus.grading.judge import Judge
     from metalocus.intervene.circuit import find_circuit
@@ -44,6 +45,7 @@ __version__ = version("metalocus")
 __all__ = [
     "Abstainer",
     "Cache",
+    "Features",
     "Judge",
     "MetalocusError",
     "MetalocusWarning",
@@ -86,6 +88,7 @@ _HOMES = {
     "logit_lens": "intervene.lens",
     "trace": "intervene.trace",
     "Site": "sites",
+    "Features": "features.features",
     "Abstainer": "abstain.abstainer",
     "fit_abstainer": "abstain.fit",
     "entropy_test": "analysis.entropy",

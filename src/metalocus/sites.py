@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -54,6 +54,16 @@ class Component:
         """Thousands in a block, which are too many to patch or to draw one by one."""
         return self.has_units and self.counted_by is None
 
+    @property
+    def is_stream(self) -> bool:
+        """Whether it is the whole residual stream, and not some features of it."""
+        return self.stream is not None and not self.has_units
+
+    def check_site(self, layer: int, unit: int | None) -> None:
+        """Refuse a block or unit that it has in no model."""
+        if unit is not None and not self.has_units:
+            raise InputError(f"The {self.noun} is one vector, so it has no unit {unit!r}. Leave unit out.")
+
     def n_units(self, settings: object, width: int) -> int:
         """In a model with these settings, and a block in which the hook is this wide."""
         if not self.has_units:
@@ -82,6 +92,7 @@ COMPONENTS = {
     "key": _head_input("attn.hook_k", "key", suffix=".k", counted_by="n_kv_heads", seen_by_later_tokens=True),
     "value": _head_input("attn.hook_v", "value", suffix=".v", counted_by="n_kv_heads", seen_by_later_tokens=True),
 }
+_NAME_OF_HOOK = {component.hook: name for name, component in COMPONENTS.items()}
 POSITION_NAMES = ("differing", "subject_first", "subject_middle", "subject", "last", "all")
 
 
@@ -91,7 +102,7 @@ class Site:
 
     Args:
         component: `"resid_pre"`, `"resid_post"`, `"attn_out"`, `"mlp_out"`, `"head"`, `"neuron"`, or a head's
-            `"query"`, `"key"` or `"value"`.
+            `"query"`, `"key"` or `"value"`. Or a `Features`, whose `features[i]` makes the site for you.
         layer: The block, as TransformerLens counts.
         unit: A head's or neuron's number; `None` is all of them. Where several heads share their keys and values, a
             key's or value's unit is the number of that key-value head.
@@ -106,18 +117,17 @@ class Site:
         L8H6.v
     """
 
-    component: str
+    component: str | Component
     layer: int
     unit: int | None = None
     position: int | str = "last"
 
     def __post_init__(self) -> None:
-        has_units = checked_component(self.component).has_units
+        component = checked_component(self.component)
         object.__setattr__(self, "layer", checked_count(self.layer, "A site's layer", least=0))
-        if self.unit is not None and not has_units:
-            raise InputError(f"{self.component} is one vector, so it has no unit {self.unit!r}. Leave unit out.")
         if self.unit is not None:
             object.__setattr__(self, "unit", checked_count(self.unit, "A site's unit", least=0))
+        component.check_site(self.layer, self.unit)
         if is_whole_number(self.position):
             object.__setattr__(self, "position", int(self.position))
         elif not isinstance(self.position, str) or self.position not in POSITION_NAMES:
@@ -125,10 +135,14 @@ class Site:
                 f"There is no position {self.position!r}. Give a token's index, or one of {', '.join(POSITION_NAMES)}."
             )
 
+    def at(self, position: int | str) -> "Site":
+        """The same site at other tokens, such as `"subject"` or `"all"`."""
+        return replace(self, position=position)
+
     def __str__(self) -> str:
         if self.unit is None:
             return f"L{self.layer} {self.component}"
-        component = COMPONENTS[self.component]
+        component = component_of(self.component)
         return f"L{self.layer}{component.letter}{self.unit}{component.suffix}"
 
     def __repr__(self) -> str:
@@ -143,13 +157,23 @@ def position_order(position: int | str) -> tuple[int, int]:
 
 
 def checked_component(name: object) -> Component:
-    if not isinstance(name, str) or name not in COMPONENTS:
-        raise InputError(f"There is no component {name!r}. Choose from {', '.join(COMPONENTS)}.")
-    return COMPONENTS[name]
+    if not isinstance(name, Component) and not (isinstance(name, str) and name in COMPONENTS):
+        raise InputError(f"There is no component {name!r}. Choose from {', '.join(COMPONENTS)}, or give a Features.")
+    return component_of(name)
 
 
-def hook_name(component: str, block: int) -> str:
-    return f"blocks.{block}.{COMPONENTS[component].hook}"
+def component_of(component: str | Component) -> Component:
+    """The model's own components go by their names, and a dictionary's features stand for themselves."""
+    return COMPONENTS[component] if isinstance(component, str) else component
+
+
+def base_of(component: str | Component) -> str:
+    """The model's own component that this one is read from: itself, unless it is a dictionary's features."""
+    return component if isinstance(component, str) else _NAME_OF_HOOK[component.hook]
+
+
+def hook_name(component: str | Component, block: int) -> str:
+    return f"blocks.{block}.{component_of(component).hook}"
 
 
 def resid_post(block: int) -> str:
