@@ -4,6 +4,7 @@ import codecs
 import html
 import io
 import sys
+from collections.abc import Sequence
 
 _SPELLED = {"−": "-", "–": "-", "α": "alpha", "ρ": "rho", "≤": "<=", "≥": ">=", "→": "->", "×": "x", "“": '"', "”": '"'}
 
@@ -20,6 +21,11 @@ def printable(text: str) -> str:
         return True
 
     return text if takes(text) else "".join(c if takes(c) else _spelled(c) for c in text)
+
+
+def in_a_list(items: Sequence[str], last: str = "and") -> str:
+    """As in `a, b and c`."""
+    return f"{', '.join(items[:-1])} {last} {items[-1]}" if len(items) > 1 else "".join(items)
 
 
 class Sentence(str):

@@ -39,6 +39,7 @@ def test_a_circuit_is_the_smallest_prefix_and_its_held_out_scores_equal_hooks(mo
     assert circuit.recovered == pytest.approx((patched_in - target) / (source - target), abs=1e-3)
     assert circuit.necessity.value == pytest.approx((source - patched_out) / (source - target), abs=1e-3)
     assert "only 2 other such sets of sites, so no p can be below 0.33" in circuit.finding
+    assert circuit.finding.startswith("A circuit was chosen, but")
 
 
 def test_neurons_make_a_circuit_that_ablate_takes(model):
@@ -71,5 +72,6 @@ def test_gpt2s_ioi_circuit_is_the_published_one():
     assert len(circuit.sites) <= 12
     assert circuit.recovered >= 0.75
     assert circuit.random < 0.1
-    assert "goes beyond 19 random sets" in circuit.finding
+    assert circuit.finding.startswith("Patching this circuit makes")
+    assert "recovers more than 19 random sets" in circuit.finding
     assert ml.show_attention(model, pairs[0], circuit).heads == [(site.layer, site.unit) for site in circuit.sites]

@@ -179,6 +179,7 @@ def test_a_small_sure_cell_is_not_headlined_over_the_one_that_carries_the_effect
     changes = np.zeros((12, 2, 4))
     changes[:, 0, 1], changes[:3, 1, 2] = 0.007, 3.6
     finding = trace_of(np.ones(12), {"last": changes}, "head").finding
+    assert finding.startswith("The patches with the largest effects cannot be told from chance")
     assert finding.index("L1H2 (90%)") < finding.index("0.7%")
     assert re.search(r"about \d+ pairs would show it", finding)
 
@@ -207,7 +208,9 @@ def test_a_runs_traces_find_a_planted_mechanism_at_their_default_size_and_nothin
     found = [world(seed, 1) for seed in range(10)]
     assert all("leaves the subject at block 26" in stream for stream, _ in found)
     assert sum("most of all L26H10" in heads for _, heads in found) >= 8
-    assert sum("recover part" in words or "leaves" in words for seed in range(10) for words in world(seed, 0)) <= 1
+    assert sum(heads.startswith("Patching L26H10 makes") for _, heads in found) >= 8
+    in_noise = [words for seed in range(10) for words in world(seed, 0)]
+    assert sum(bool(re.search("recover part|leaves|^Patching", words)) for words in in_noise) <= 1
 
 
 def test_steering_finds_a_steep_direction_at_the_default_size():

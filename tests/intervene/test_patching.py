@@ -86,11 +86,11 @@ def test_the_papers_statistics_equal_scipys(sweep):
 @pytest.mark.parametrize(
     ("patch", "control", "verdict", "words"),
     [
-        (-1, 0, "holds", "goes beyond every control"),
-        (-1, -1, "not detected", "not shown to go beyond the unknown donor"),
+        (-1, 0, "holds", "lowers entropy, and does so more than all of the control patches."),
+        (-1, -1, "not detected", "is not shown to move entropy more than patching from other unknown"),
         (0, 0, "not detected", "no detectable change"),
         (1, 0, "reversed", "raises entropy"),
-        (1, 1, "not detected", "not shown to go beyond the unknown donor"),
+        (1, 1, "not detected", "is not shown to move entropy more than patching from other unknown"),
     ],
 )
 def test_the_verdict_needs_a_fall_beyond_the_controls(patch, control, verdict, words):

@@ -87,8 +87,8 @@ def test_the_frozen_norm_test_confirms_the_planted_neuron_and_no_other(planted, 
     changes = [entropy(sites.run(tokens, ablation)[-1]) - entropy(sites.run(tokens)[-1]) for tokens in prompts]
     assert found.frame.effect[0] == pytest.approx(np.abs(changes).mean(), abs=1e-4)
     assert found.frame.frozen_effect[0] == pytest.approx(0, abs=1e-4)
-    assert "act mostly through the norm's scale" in found.finding
-    assert "does not show" in ml.confidence_neurons(model, QUESTIONS, k=3).finding
+    assert "change entropy mostly through the final norm's scale" in found.finding
+    assert "are not shown to act" in ml.confidence_neurons(model, QUESTIONS, k=3).finding
 
 
 def test_the_lens_knows_another_model_in_half_precision(folder):

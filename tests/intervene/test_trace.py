@@ -150,7 +150,7 @@ def test_attribution_follows_exact_patching_and_checks_itself(component, route, 
     assert 0 < checked.sum() <= 2 * 20
     assert frame.exact[checked].tolist() == pytest.approx(exact.frame.value[checked].tolist(), abs=1e-4)
     assert estimated.agreement > 0.95
-    assert f"agree at r = {estimated.agreement:.2f}" in estimated.finding
+    assert f"a correlation of {estimated.agreement:.2f}" in estimated.finding
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
 
 
@@ -158,7 +158,9 @@ def test_a_poor_estimate_says_so(model):
     def jagged(logits, _pair):
         return (40 * logits[:, 7]).sin()
 
-    assert "do not rely on them" in ml.trace(model, ID_PAIRS, "head", metric=jagged, method="attribution").finding
+    assert (
+        "do not rely on the estimates" in ml.trace(model, ID_PAIRS, "head", metric=jagged, method="attribution").finding
+    )
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "gpt_neox", "granite"])

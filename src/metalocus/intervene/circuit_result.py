@@ -16,6 +16,7 @@ from metalocus.intervene.controls import (
     within_noise,
 )
 from metalocus.intervene.metrics import PairMetric
+from metalocus.intervene.trace_finding import MORE_ALIKE
 from metalocus.sites import Site
 from metalocus.stats import LEVEL, Effect, ratio
 from metalocus.stats.recovery import gap_test, recovery
@@ -78,19 +79,19 @@ def has_gap(pairs: pd.DataFrame, seed: int) -> bool:
 
 def no_circuit(pairs: pd.DataFrame, metric: PairMetric, seed: int) -> Circuit:
     gap = _gap(pairs, seed)
+    no_gap, hedge = f"the two prompts of a pair show no clear gap in {metric.noun}", ""
     if has_gap(pairs, seed):
-        reason = f"no site recovers any of the gap in {metric.noun} ({gap}). Try other positions or components."
+        reason = f"no patch recovers any of the gap in {metric.noun} between the two prompts of a pair"
+        hedge = ". Try other positions or components"
     elif differs_from_zero(gap) and not differs_from_zero(gap, noise := pairs["noise"].mean()):
-        reason = f"sources and targets show no clear gap in {metric.noun}, {within_noise(noise)}."
+        reason, hedge = no_gap, f". That does not count, {within_noise(noise)}"
     elif differs_from_zero(gap):
-        reason = (
-            f"the gap in {metric.noun} ({gap}) falls short of the p = {GAP_LEVEL} that a search needs. Give more pairs."
-        )
+        reason, hedge = no_gap, f". A search needs p of at most {GAP_LEVEL}, so give more pairs"
     else:
-        reason = f"sources and targets show no clear gap in {metric.noun} ({gap}), so there is nothing to recover."
+        reason = f"{no_gap}, so there is nothing to recover"
     return Circuit(
         frame=pd.DataFrame(columns=COLUMNS),
-        finding=f"No circuit was found: over {len(pairs)} pairs, {reason}",
+        finding=f"No circuit was found: {reason}. Over {len(pairs)} pairs, {gap}{hedge}.",
         sites=[],
         sufficiency=Effect("share recovered", np.nan, np.nan, np.nan),
         necessity=Effect("share lost", np.nan, np.nan, np.nan),
@@ -128,19 +129,19 @@ def summarise(
 
     names = ", ".join(map(repr if len({site.position for site in sites}) > 1 else str, sites[:NAMED]))
     listed = f"{len(sites):,} site{'s' * (len(sites) > 1)} ({names}{', …' * (len(sites) > NAMED)})"
+    words, aim = [_opening(test)], f"{target:.0%} of the gap in {metric.noun} between the two prompts"
     if curve[len(sites)] >= target:
-        words = [f"Chosen on {n_choosing} pairs to recover {target:.0%} of the gap in {metric.noun}: {listed}."]
+        words.append(f"It has {listed}, chosen on {n_choosing} pairs to recover {aim}.")
     else:
-        words = [
-            f"No set recovers {target:.0%} of the gap in {metric.noun}. The best, at {curve[len(sites)]:.0%} on "
-            f"{n_choosing} pairs, is {listed}."
-        ]
+        words.append(
+            f"No set recovers {aim}. This is the best, at {curve[len(sites)]:.0%} on {n_choosing} pairs, with {listed}."
+        )
     words.append(
-        f"On {len(gaps)} held-out pairs, patching them in recovers {_percent(sufficiency)}, and patching them out "
-        f"loses {_percent(necessity)}. {_verdict(test, held_out.n_random)}"
+        f"On {len(gaps)} held-out pairs, patching them into the second prompt recovers {_percent(sufficiency)}, and "
+        f"patching the other way, into the first, loses {_percent(necessity)}. {_verdict(test, held_out.n_random)}"
     )
     if necessity.high < 0:
-        words.append("But patching them out moves the metric the same way, so they may only be reacting to a patch.")
+        words.append("But both patches move the metric the same way, so it may only be reacting to being patched.")
     return Circuit(
         frame=frame,
         finding=" ".join(words),
@@ -154,6 +155,14 @@ def summarise(
     )
 
 
+def _opening(test: ControlTest) -> str:
+    if test.standing is Standing.SHOWN:
+        return f"Patching this circuit makes {MORE_ALIKE}, and more so than random sets of its size do."
+    if test.standing is Standing.TOO_FEW_CONTROLS:
+        return "A circuit was chosen, but too few random sets ran to test it against chance."
+    return "A circuit was chosen, but is not confirmed on the pairs that were held out."
+
+
 def _verdict(test: ControlTest, n_asked: int) -> str:
     if not len(test.controls) and not n_asked:
         return "No random set ran as a control, so any such set might do that."
@@ -162,17 +171,17 @@ def _verdict(test: ControlTest, n_asked: int) -> str:
         "-", "−"
     )
     if test.standing is Standing.SHOWN:
-        return f"That goes beyond {random} ({p})."
+        return f"The circuit recovers more than {random} ({p})."
     if test.standing is Standing.ROUNDING:
-        return f"That is not confirmed as an effect, {within_noise(test.noise)}."
+        return f"What it recovers does not count, {within_noise(test.noise)}."
     if test.standing in (Standing.NO_CHANGE, Standing.TOO_FEW_QUESTIONS):
         reason = "its interval reaches zero" if (test.effect.p or 1) <= LEVEL else f"p = {test.effect.p:.2g}"
-        return f"That is not confirmed as an effect ({reason})" + (f"; beside it are {random}." if count else ".")
+        return f"What it recovers may be chance ({reason})" + (f"; beside it are {random}." if count else ".")
     if count < min(n_asked, RANDOM_DRAWS):
         return f"That is not tested against chance: {few_alternatives(count)}." + f" Beside it are {random}." * bool(
             count
         )
-    return f"That is not shown to go beyond {random} ({p})."
+    return f"The circuit is not shown to recover more than {random} ({p})."
 
 
 def _gap(pairs: pd.DataFrame, seed: int) -> Effect:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
 
@@ -231,18 +231,21 @@ class ControlTest:
         return Standing.SHOWN if self.p <= LEVEL else Standing.LIKE_THE_CONTROLS
 
     def on_entropy(self, controls: str, why_too_few: str = f"a test needs n_random of at least {RANDOM_DRAWS}") -> str:
-        """What the edit does to entropy, as the end of a sentence. `controls` names the random edits."""
-        evidence, verb = replace(self.effect, p=None), "lowers" if self.effect.value < 0 else "raises"
-        random = f"{len(self.controls)} random {controls}"
+        """What the edit does to entropy, as the end of a sentence, then the numbers. `controls` names random edits."""
+        verb, random = "lowers" if self.effect.value < 0 else "raises", f"random {controls}"
+        size = f"The {self.effect.name} is {self.effect.interval}"
+        ranked = f"{size}, and p = {self.p:.2g} against {len(self.controls)} {random}."
         return {
-            Standing.TOO_FEW_QUESTIONS: f"is not tested ({evidence}): that needs {FEWEST_PAIRS} different questions.",
-            Standing.NO_CHANGE: f"makes no detectable change to entropy ({evidence}).",
-            Standing.ROUNDING: f"makes no detectable change to entropy ({evidence}), {within_noise(self.noise)}.",
-            Standing.TOO_FEW_CONTROLS: f"is not tested ({evidence}): any edit moves entropy a bit, and {why_too_few}.",
-            Standing.LIKE_THE_CONTROLS: (
-                f"makes no detectable change to entropy that {random} would not ({evidence}; p = {self.p:.2g})."
+            Standing.TOO_FEW_QUESTIONS: f"is not tested, as that needs {FEWEST_PAIRS} different questions. {size}.",
+            Standing.NO_CHANGE: f"makes no detectable change to entropy. {size}.",
+            Standing.ROUNDING: (
+                f"makes no detectable change to entropy. {size}, which does not count, {within_noise(self.noise)}."
             ),
-            Standing.SHOWN: f"{verb} entropy ({evidence}), beyond {random} (p = {self.p:.2g}).",
+            Standing.TOO_FEW_CONTROLS: (
+                f"is not tested against chance. {size}, but any edit moves entropy a bit, and {why_too_few}."
+            ),
+            Standing.LIKE_THE_CONTROLS: f"is not shown to move entropy more than {random} do. {ranked}",
+            Standing.SHOWN: f"{verb} entropy, and moves it more than {random} do. {ranked}",
         }[self.standing]
 
 

@@ -33,7 +33,7 @@ def warn_if_long(backend: Backend, grid: Grid, pairs: Sequence[TokenPair], metri
     if seconds > LONG or (many and method == "patch"):
         warn(
             f"This trace makes {n_trials:,} patches, which will take about {_in_words(seconds)} here. It is much "
-            "quicker with method='attribution', which estimates every cell at once and patches the largest exactly; "
+            "quicker with method='attribution', which estimates them all at once and makes the largest exactly; "
             "or give fewer layers, positions or pairs."
         )
 

@@ -147,7 +147,8 @@ def _on_entropy(test: ControlTest, edits: Edits) -> str:
     if edits.edited:
         has_moved = test.standing is Standing.TOO_FEW_CONTROLS
         verb = "lowers" if test.effect.value < 0 else "raises"
-        change = f"{verb} entropy ({test.effect})." if has_moved else test.on_entropy("edits")
+        change = f"{verb} entropy. The {test.effect.name} is {test.effect.interval}, p = {test.effect.p:.2g}."
+        change = change if has_moved else test.on_entropy("edits")
         return f"{change} There is no random control for a function of your own, so another edit might do as much."
     if len(test.controls) < min(edits.n_random, RANDOM_DRAWS):
         return test.on_entropy(edits.controls, few_alternatives(len(test.controls)))
@@ -156,7 +157,7 @@ def _on_entropy(test: ControlTest, edits: Edits) -> str:
 
 def _on_answers(tests: pd.DataFrame, accuracy: pd.Series, n_ungraded: int, test: ControlTest) -> str:
     changed = tests.loc["changed"]["mean"]
-    words = f"{changed[0]:.0%} of the answers change"
+    words = f"Of the answers, {changed[0]:.0%} change"
     words += f" (under random edits, {changed[1:].mean():.0%})" if len(test.controls) else ""
     if accuracy.isna().any():
         return words + "."

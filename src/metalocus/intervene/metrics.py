@@ -105,8 +105,8 @@ def unused_answers_note(metric: PairMetric, answers: object) -> list[str]:
 
 
 def left_out_note(count: int, total: int) -> list[str]:
-    words = f"{count} of {total} pairs {'is' if count == 1 else 'are'} left out, as both answers begin with one token."
-    return [words] if count else []
+    words = f"{count} of {total} pairs {'is' if count == 1 else 'are'} left out"
+    return [f"{words}, as both answers begin with the same token."] if count else []
 
 
 ENTROPY_OF_LOGITS = Metric(lambda logits, _: entropy_of(log_probabilities(logits)))
@@ -165,7 +165,7 @@ METRICS = {
         LOGIT_DIFF,
         PairMetric("gold_logprob", "the log-probability of the answer's first token", "nats", _gold_logprob, True),
         PairMetric("answer_logprob", "the answer's log-probability", "nats", _answer_logprob, True, reads_answer=True),
-        PairMetric("kl", "the divergence from the source", "nats", _kl),
+        PairMetric("kl", "the KL divergence from the first prompt's prediction", "nats", _kl),
     )
 }
 CUSTOM = replace(ENTROPY, name="custom", noun="the metric", unit="")

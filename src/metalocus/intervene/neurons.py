@@ -15,6 +15,7 @@ from metalocus.backends.norms import Norm
 from metalocus.cache.cache import Cache
 from metalocus.capturing.activations import read_sites
 from metalocus.capturing.session import Session
+from metalocus.console import in_a_list
 from metalocus.engine.metrics import entropy_of, in_pieces, log_probabilities
 from metalocus.errors import ModelError, NotTestableError, checked_count
 from metalocus.intervene.arguments import session_for
@@ -91,12 +92,17 @@ def confidence_neurons(
             frame = frame.join(found[: len(top)])
             tests = found[len(top) :].reset_index(drop=True).rename_axis("draw").reset_index()
 
-    names = ", ".join(f"L{layer}N{unit}" for unit in top)
+    names = in_a_list([str(Site("neuron", layer, unit)) for unit in top])
     usual, best = frame.median(), frame[:k].median()
+    by_weights = (
+        f"Beside the last block's median neuron, their output weights have "
+        f"{best['logit_variance'] / usual['logit_variance']:.2g} times the variance over the logits, and are "
+        f"{best['length'] / usual['length']:.2g} times as long."
+    )
+    outcome, evidence = _verdict(tests)
     finding = (
-        f"By their weights, the likeliest confidence neurons are {names}. Beside the block's median neuron, they have "
-        f"{best['logit_variance'] / usual['logit_variance']:.2g} times the variance over the logits, and "
-        f"{best['length'] / usual['length']:.2g} times the length. {_verdict(tests)}"
+        f"The neurons whose weights make them likeliest to set the model's confidence{outcome} {names}. "
+        f"{by_weights} {evidence}"
     )
     return ConfidenceNeurons(frame=frame, finding=finding, tests=tests, _k=k)
 
@@ -194,24 +200,27 @@ def _entropy(
     return torch.cat(parts).cpu().double().numpy()
 
 
-def _verdict(tests: pd.DataFrame) -> str:
+def _verdict(tests: pd.DataFrame) -> tuple[str, str]:
+    """What the opening sentence says of the neurons, up to their names, and the evidence for it."""
     if tests.empty:
-        return "Weights alone confirm nothing: pass questions= for the frozen-norm test."
+        return " are", "Weights alone confirm nothing: pass questions= to test them by ablation."
     own, others = tests.iloc[0], tests.iloc[1:]
     if np.isnan(own["through_norm"]):
-        return "Mean-ablating them changes nothing on these questions."
+        return " have no effect on these questions. They are", "Mean-ablating them changes nothing."
     words = (
         f"Mean-ablated together, they move entropy by {own['effect']:.3f} nats, of which freezing the norm's scale "
         f"removes {own['through_norm']:.0%} [{own['low']:.0%}, {own['high']:.0%}]"
     )
     if len(others):
         usual = others[["effect", "through_norm"]].mean()
-        words += f"; for {len(others)} random sets, {usual['effect']:.3f} nats and {usual['through_norm']:.0%}"
+        words += (
+            f"; for {len(others)} random sets, those are {usual['effect']:.3f} nats and {usual['through_norm']:.0%}"
+        )
     share = Effect.of("share", own, ("through_norm", "low", "high"))
     test = ControlTest(share, others["through_norm"].fillna(0).to_numpy(), either_way=False)
     p = test.p if len(others) else 1.0
     if test.standing is Standing.SHOWN:
-        verdict = f"So they act {'mostly' if own['low'] > 0.5 else 'in part'} through the norm's scale (p = {p:.2g})."
+        outcome = f"change entropy {'mostly' if own['low'] > 0.5 else 'in part'} through the final norm's scale"
     else:
-        verdict = f"That does not show that they act through the norm's scale more than others do (p = {p:.2g})."
-    return f"{words.replace(' -', ' −').replace('[-', '[−')}. {verdict}"
+        outcome = "are not shown to act through the final norm's scale more than other neurons do"
+    return f" {outcome}. They are", f"{words.replace(' -', ' −').replace('[-', '[−')} (p = {p:.2g})."

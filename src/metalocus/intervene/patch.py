@@ -139,7 +139,7 @@ def patch_with(
     notes = []
     if layers is None and blocks != [PAPER_BLOCK]:
         notes.append(
-            f"This model has {n_layers} blocks, so block {blocks[0]} is patched: the same relative depth as 20 of 28."
+            f"This model has {n_layers} blocks, so block {blocks[0]} is patched: as deep as the paper's 20 of 28."
         )
     origin = pairs[0].origin
     if origin and origin.by_wording:

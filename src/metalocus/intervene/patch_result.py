@@ -4,7 +4,7 @@ Any patch disturbs the model, so a change in entropy counts only where an Unknow
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from scipy import stats
 
+from metalocus.console import in_a_list
 from metalocus.errors import InputError
 from metalocus.intervene.controls import within_noise
 from metalocus.intervene.metrics import ENTROPY, PairMetric
@@ -115,10 +116,10 @@ def summarise(
     top = rows_of(tests, PATCH).loc[layer]
     unavailable = tuple(name for name in controls if name not in ends)
     caveats = [
-        f"The paper's statistics at block {layer}: Spearman ρ = {top['spearman']:.2f} and monotonicity "
-        f"p = {top['monotone_p']:.2g} of the mean curve, and {top['negative_slopes']:.0%} of slopes negative, with "
-        f"Wilcoxon p = {top['wilcoxon_p']:.2g}. The first two are descriptive: a smooth curve is monotone "
-        "with no effect too.",
+        f"By the paper's statistics at block {layer}, {top['negative_slopes']:.0%} of the pairs' curves slope down "
+        f"(Wilcoxon p = {top['wilcoxon_p']:.2g}), and the mean curve has Spearman ρ = {top['spearman']:.2f} and "
+        f"monotonicity p = {top['monotone_p']:.2g}. The last two prove nothing: a smooth curve is monotone with no "
+        "effect too.",
     ]
     caveats = caveats if np.isfinite(top["spearman"]) else [f"The mean curve at block {layer} is flat."]
     if lacking := ", ".join(condition_in_words(name, names) for name in unavailable):
@@ -128,6 +129,7 @@ def summarise(
             f"{len(gap)} of {frame['pair'].nunique()} pairs have an equally sure {names[1]} donor, whose entropy "
             f"differs from the {names[0]} donor's by {gap.mean():+.2f} nats on average."
         )
+    caveats.append("A donor is the question that lends its activations, and α is the share of them that is patched in.")
     return PatchSweep(
         frame=frame,
         finding=" ".join([finding(tests, layer, names, frame["alpha"].max(), metric), *notes]),
@@ -248,60 +250,79 @@ def change_of(row: pd.Series, metric: PairMetric) -> Effect:
 def finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: float, metric: PairMetric) -> str:
     patch, movement = rows_of(tests, PATCH), Movement.of(tests)
     top = patch.loc[layer]
+    beats = beaten(tests, layer) if layer in movement.falls and metric is ENTROPY else {}
+    outcome, *reasons = _outcome(top, movement, beats, names, metric.noun)
     words = [
-        f"At block {layer} and α = {alpha:g}, a {names[0]} donor {_on_metric(top, layer, movement, names, metric)}"
+        f"Patching activations from {names[0]} questions into {names[1]} ones {outcome}.",
+        f"At block {layer}, with {alpha:.0%} of the residual stream replaced (α = {alpha:g}), "
+        f"{change_in_words(top, metric)}.",
+        *reasons,
     ]
-    if layer in movement.falls and metric is ENTROPY:
-        words.append(_against_controls(beaten(tests, layer), names))
     if not np.isnan(top["donor_wins"]):
         words.append(
             f"Of the {top['telling_pairs']} pairs whose answers begin differently, the top token becomes the "
-            f"donor's in {top['donor_wins']:.0%} and stays the recipient's in "
-            f"{top['recipient_wins']:.0%}" + (": the patch transplants the answer." if top["donor_wins"] > 0.5 else ".")
+            f"{names[0]} question's in {top['donor_wins']:.0%} and stays as it was in {top['recipient_wins']:.0%}"
+            + (": the patch transplants the answer." if top["donor_wins"] > 0.5 else ".")
         )
     if len(patch) > 1:
         words.append(_over_blocks(patch, movement, metric.noun, names))
     return " ".join(words)
 
 
-def _on_metric(top: pd.Series, layer: int, movement: Movement, names: tuple[str, str], metric: PairMetric) -> str:
+def change_in_words(top: pd.Series, metric: PairMetric) -> str:
     before, after = top[["baseline_entropy", "entropy"] if metric is ENTROPY else ["baseline", "value"]]
-    noun, levels = metric.noun, f"from {before:.2f} to {after:.2f} {metric.unit}".rstrip()
-    evidence = f"{change_of(top, metric)}; {top['pairs']} pairs"
+    levels = f"{metric.noun} goes from {before:.2f} to {after:.2f} {metric.unit}".rstrip().replace(" -", " −")
     if top["units"] < FEWEST_PAIRS:
-        return f"moves {noun} {levels}. A test needs {FEWEST_PAIRS} different pairs, and there are {top['units']}."
+        return levels
+    return f"{levels} over {top['pairs']} pairs ({replace(change_of(top, metric), name='change')})"
+
+
+def _outcome(
+    top: pd.Series, movement: Movement, beats: dict[str, bool], names: tuple[str, str], noun: str
+) -> list[str]:
+    """What the patch does at the block `top`, as the end of a sentence, and then any sentences that say why."""
+    if top["units"] < FEWEST_PAIRS:
+        return ["could not be tested", f"A test needs {FEWEST_PAIRS} different pairs, and there are {top['units']}."]
     if top["by_construction"]:
-        return (
-            f"moves {noun} {levels} ({evidence}). That is no finding: what a patch does there, as after the last "
-            "block, follows by construction. Patch another block, or fewer tokens."
-        )
+        return [
+            "shows nothing here",
+            "What a patch does there follows by construction, as after the last block, where it simply hands over "
+            "the other question's prediction. Patch another block, or fewer tokens.",
+        ]
+    undetected = f"makes no detectable change to {noun}"
     if top["p_adjusted"] > LEVEL:
-        corrected = ", once p allows for the other blocks" * bool(top["p"] <= LEVEL)
-        return f"makes no detectable change to {noun}{corrected} ({levels}; {evidence})."
+        is_alone_enough = bool(top["p"] <= LEVEL)
+        return [undetected, *["That would pass the test alone, but p allows for the other blocks."] * is_alone_enough]
     if abs(top["change"]) <= top["noise"]:
-        return f"makes no detectable change to {noun} ({levels}), {within_noise(top['noise'])}."
+        return [undetected, f"That does not count, {within_noise(top['noise'])}."]
     if movement.control is None:
-        return f"moves {noun} {levels} ({evidence}). No {names[1]} donor ran as a control, so any donor might do that."
-    if layer in movement.falls:
-        return f"lowers {noun} {levels} ({evidence})."
-    if layer in movement.rises:
-        return f"raises {noun} {levels} ({evidence}), and by more than {_a_control(movement.control, names)} does."
-    return (
-        f"makes no detectable change to {noun} that another donor would not: it goes {levels} ({evidence}), "
-        f"which is not shown to go beyond {_a_control(movement.control, names)}."
-    )
+        return [f"moves {noun}, but any patch might", f"No patch from other {names[1]} questions ran as a control."]
+    control = f"patching from {control_in_words(movement.control, names)} does"
+    if top.name not in (*movement.falls, *movement.rises):
+        return [f"is not shown to move {noun} more than {control}"]
+    if not beats:
+        return [f"{'lowers' if top.name in movement.falls else 'raises'} {noun}, and by more than {control}"]
+    extent = "and does so more than" if all(beats.values()) else "but is not shown to beat"
+    return [f"lowers {noun}, {extent} all of the control patches", _against_controls(beats, names)]
 
 
-def _a_control(condition: str, names: tuple[str, str]) -> str:
-    return "noise" if condition == "noise" else f"the {condition_in_words(condition, names)}"
+def control_in_words(condition: str, names: tuple[str, str]) -> str:
+    """What one of the `RIVALS` patches from."""
+    return {
+        "noise": "noise",
+        "unknown_donor": f"other {names[1]} questions",
+        MATCHED: f"{names[1]} questions of which the model is equally sure",
+        "random_direction": "a random direction",
+    }[condition]
 
 
 def _against_controls(beats: dict[str, bool], names: tuple[str, str]) -> str:
-    won = ", ".join(_a_control(name, names) for name in beats if beats[name])
-    lost = ", ".join(_a_control(name, names) for name in beats if not beats[name])
+    won = in_a_list([control_in_words(name, names) for name in beats if beats[name]], "or")
+    lost = in_a_list([control_in_words(name, names) for name in beats if not beats[name]], "or")
     if not lost:
-        return f"The fall goes beyond every control that ran ({won})."
-    return f"The fall is not shown to go beyond {lost}" + (f", though it goes beyond {won}." if won else ".")
+        return f"The fall is larger than with patches from {won}."
+    larger = f" It is larger than with patches from {won}." if won else ""
+    return f"The fall is not shown to be larger than with patches from {lost}.{larger}"
 
 
 def _over_blocks(patch: pd.DataFrame, movement: Movement, noun: str, names: tuple[str, str]) -> str:
@@ -309,12 +330,13 @@ def _over_blocks(patch: pd.DataFrame, movement: Movement, noun: str, names: tupl
     moves = {"falls": movement.falls, "rises": movement.rises}
     shown = " and ".join(f"{verb} at {blocks_in_words(blocks)}" for verb, blocks in moves.items() if blocks)
     effect = (
-        f"{noun} {shown}, beyond {_a_control(str(movement.control), names)}"
+        f"{noun} {shown}, by more than with patches from {control_in_words(str(movement.control), names)}"
         if shown
         else f"none is shown to matter for {noun}"
     )
     takeover = blocks_in_words(informative.index[informative["donor_wins"] > 0.5])
-    words = f"Over {len(patch)} blocks, {effect}; the donor's answer takes over at {takeover}."
+    words = f"Of the {len(patch)} blocks that were patched, {effect}. "
+    words += f"The {names[0]} question's answer takes over at {takeover}."
     if len(informative) < len(patch):
         given = blocks_in_words(patch.index[patch["by_construction"]])
         words += f" That leaves out {given}, where what a patch does follows by construction."

@@ -150,7 +150,7 @@ def summarise(frame: pd.DataFrame, layer: int, seed: int, units: Units, position
 
     where = f"block {layer}" + ("" if position == "last" else f" and position {position!r}")
     count = f"{len(slopes):,} distinct question{'s' * (len(slopes) > 1)}"
-    finding = f"At {where}, on {count}, adding the direction {test.on_entropy('directions')}"
+    finding = f"On {count}, adding the direction at {where} {test.on_entropy('directions')}"
     low, high = (curves[curves["draw"] == 0].iloc[end] for end in (0, -1))
     if not np.isnan(high["p_gold"]) and low["strength"] < high["strength"]:
         finding += (

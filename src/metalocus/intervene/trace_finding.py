@@ -17,6 +17,7 @@ from metalocus.views.result import blocks_in_words
 MOST_ADVISED = 1000  # pairs; an effect that needs more is not worth the advice
 NAMED = 5
 LARGE, MOST = 0.1, 0.5  # shares of the gap
+MORE_ALIKE = "the second prompt of a pair behave more like the first"
 PLACES = {
     "last": "the last token",
     -1: "the last token",
@@ -44,63 +45,96 @@ def agreement_of(cells: pd.DataFrame) -> float:
 def finding(data: TraceData, cells: pd.DataFrame, metric: PairMetric) -> str:
     source, target = np.mean([(pair.source, pair.target) for pair in data.pairs], axis=0)
     count, unit = f"{len(data.pairs)} pair{'s' * (len(data.pairs) > 1)}", f" {metric.unit}".rstrip()
-    words = [
-        f"Over {count}, {metric.noun} is {_number(source)}{unit} on the sources and {_number(target)} on the targets."
-    ]
+    gap = (
+        f"Over {count}, {metric.noun} is {_number(source)}{unit} on the first prompt (the source) and "
+        f"{_number(target)} on the second (the target)."
+    )
+    opening, *details = _outcome(data, cells)
+    if data.method == "attribution":
+        details.append(_on_the_estimate(cells))
+    return " ".join([opening, gap, *details, *left_out_note(data.n_left_out, data.n_left_out + len(data.pairs))])
+
+
+def _outcome(data: TraceData, cells: pd.DataFrame) -> list[str]:
+    """What was found, in one sentence, and then the numbers behind it."""
     eligible = cells[~cells["by_construction"] & ~cells["few_pairs"]]
+    no_gap = "No gap was detected between the two prompts of a pair, so a patch has nothing to recover."
     if cells["recovered"].isna().all():
-        words.append("There is no gap, so there is nothing to recover.")
-    elif not data.is_testable:
+        return ["There is no gap between the two prompts of a pair, so a patch has nothing to recover."]
+    if not data.is_testable:
         shared = ", and those that share a prompt count as one" * bool(data.units.max() + 1 < len(data.pairs))
-        words.append(f"A test needs at least {FEWEST_PAIRS} different pairs{shared}, so nothing is shown to matter.")
+        words = [
+            "There are too few pairs to show that anything matters.",
+            f"A test needs at least {FEWEST_PAIRS} different pairs{shared}.",
+        ]
         if len(eligible):
             words.append(f"The largest shares of the gap are at {_listed(data, eligible.nlargest(3, 'recovered'))}.")
-    elif not differs_from_zero(data.gap):
-        words.append(f"No gap was detected ({data.gap}), so there is nothing to recover.")
-        words += _advice(data, data.gaps, 1, "If a gap of that size is real")
-    elif not data.has_gap:
-        words.append(f"No gap was detected, {within_noise(data.noise)}, so there is nothing to recover.")
-    else:
-        words += _what_matters(data, eligible, len(cells))
-        words += _journey(data, eligible) + _on_few_pairs(data, cells[cells["few_pairs"]])
-    if data.method == "attribution":
-        words.append(_on_the_estimate(cells))
-    return " ".join(words + left_out_note(data.n_left_out, data.n_left_out + len(data.pairs)))
+        return words
+    if not differs_from_zero(data.gap):
+        return [no_gap, f"That may be chance ({data.gap}).", *_advice(data, data.gaps, 1, "If the gap is real")]
+    if not data.has_gap:
+        return [no_gap, f"That gap does not count, {within_noise(data.noise)}."]
+    opening, *details = _what_matters(data, eligible, len(cells))
+    stays = _stays(data, eligible)
+    if stays and (block := _leaves_the_subject(eligible)) is not None:
+        opening = _qualified(
+            data,
+            f"what tells a pair's two prompts apart leaves the subject at block {block}: from there on, the last token "
+            "holds more of it than the subject, where the prompts' words differ.",
+        )
+    return [opening, *details, *stays, *_on_few_pairs(data, cells[cells["few_pairs"]])]
 
 
 def _what_matters(data: TraceData, cells: pd.DataFrame, n_tested: int) -> list[str]:
     """The cells that carry the effect come first, even where only smaller ones pass the test."""
     if cells.empty:
-        return ["Every cell here follows by construction, or has few pairs. Try other tokens, blocks or components."]
+        return [
+            "This trace can show nothing.",
+            "What each of its patches does follows by construction, or rests on few pairs. Try other tokens, blocks "
+            "or components.",
+        ]
     passing = cells[cells["significant"]]
     helping, opposing = passing[passing["recovered"] > 0], passing[passing["recovered"] < 0]
     where = f", at {_place(data.positions[0], np.nan)}" if len(data.positions) == 1 else ""
-    scope = f"{len(cells):,} cells ({COMPONENTS[data.component].noun}{where})"
+    scope = f"Of {len(cells):,} patches from source to target (one {COMPONENTS[data.component].noun} each{where})"
     named = helping.nlargest(NAMED, "recovered")
     best, least = (named["recovered"].max(), named["recovered"].min()) if len(named) else (0.0, 0.0)
 
     outweighing = 2 * best if len(named) else LARGE
     unproven = cells[~cells["significant"] & (cells["recovered"] > min(outweighing, max(LARGE, least)))]
     unproven = unproven.nlargest(3, "recovered")
-    words = ["Each cell counts through its direct path alone."] * (data.method == "direct")
     if len(unproven) and unproven["recovered"].max() > outweighing:
-        words.append(
-            f"The largest shares of that gap are at {_listed(data, unproven)}, but they fall short of the test."
-        )
-        words += _advice(data, _changes_of(data, unproven.iloc[0]), n_tested, "If the first is real")
         shown = f"those that are shown to recover part of it ({len(helping):,}) reach only {_share(best)}"
-        words.append(f"Of {scope}, {shown if len(named) else 'none passes'}.")
+        words = [
+            "The patches with the largest effects cannot be told from chance on these pairs.",
+            f"The largest shares of that gap are at {_listed(data, unproven)}.",
+            *_advice(data, _changes_of(data, unproven.iloc[0]), n_tested, "If the first is real"),
+            f"{scope}, {shown if len(named) else 'none passes the test'}.",
+        ]
     elif len(named):
-        words.append(f"{len(helping):,} of {scope} recover part of that gap, most of all {_listed(data, named)}.")
+        words = [
+            _qualified(data, f"patching {_name(data, named.iloc[0])} makes {MORE_ALIKE}."),
+            f"{scope}, {len(helping):,} can recover part of that gap, most of all {_listed(data, named)}.",
+        ]
         if len(unproven):
-            words.append(f"Large, but short of the test on these pairs: {_listed(data, unproven)}.")
+            words.append(f"Large effects that may be chance are at {_listed(data, unproven)}.")
             words += _advice(data, _changes_of(data, unproven.iloc[0]), n_tested, "If the first is real")
     else:
-        words.append(f"None of {scope} is shown to recover any of that gap.")
+        words = [
+            _qualified(data, f"no single patch is shown to make {MORE_ALIKE}."),
+            f"{scope}, none is shown to recover any of that gap.",
+        ]
     if len(opposing):
         most = _listed(data, opposing.nsmallest(2, "recovered"))
-        words.append(f"{len(opposing):,} widen{'s' * (len(opposing) == 1)} the gap, most of all {most}.")
-    return words
+        count = "One widens the gap:" if len(opposing) == 1 else f"Another {len(opposing):,} widen the gap, most of all"
+        words.append(f"{count} {most}.")
+    return words + ["Each patch counts through its direct path to the logits alone."] * (data.method == "direct")
+
+
+def _qualified(data: TraceData, clause: str) -> str:
+    """The clause as a sentence, which says so if it does not rest on whole, exact patches."""
+    how = {"attribution": "By an estimate from gradients", "direct": "By the direct path to the logits"}
+    return f"{how[data.method]}, {clause}" if data.method in how else clause[0].upper() + clause[1:]
 
 
 def _changes_of(data: TraceData, cell: pd.Series) -> Float[np.ndarray, " pair"]:
@@ -118,8 +152,8 @@ def _advice(data: TraceData, changes: Float[np.ndarray, " pair"], n_tests: int, 
     return [f"{condition}, about {step * math.ceil(needed / step):,} pairs would show it."]
 
 
-def _journey(data: TraceData, cells: pd.DataFrame) -> list[str]:
-    """For the residual stream: the blocks in which each token holds most of the effect, and where it moves on."""
+def _stays(data: TraceData, cells: pd.DataFrame) -> list[str]:
+    """For the residual stream: the blocks in which each token holds most of the effect."""
     holding = cells[cells["significant"] & (cells["recovered"] >= MOST)]
     if COMPONENTS[data.component].stream is None or holding.empty:
         return []
@@ -128,10 +162,7 @@ def _journey(data: TraceData, cells: pd.DataFrame) -> list[str]:
         for position in data.positions
         if len(rows := holding[holding["position"] == position])
     ]
-    words = [f"At least half of the effect is {', and '.join(stays)}."]
-    if (block := _leaves_the_subject(cells)) is not None:
-        words.append(f"It leaves the subject at block {block}: from there on, the last token holds more of it.")
-    return words
+    return [f"One patch recovers at least half of the gap {', and '.join(stays)}."]
 
 
 def _leaves_the_subject(cells: pd.DataFrame) -> int | None:
@@ -154,7 +185,7 @@ def _on_few_pairs(data: TraceData, cells: pd.DataFrame) -> list[str]:
     if counts.empty:
         return []
     places = [f"{_place(position, np.nan)} ({count} of {len(data.pairs)} pairs)" for position, count in counts.items()]
-    return [f"That leaves out what few pairs have: {', '.join(places[:3])}{', …' * (len(places) > 3)}."]
+    return [f"That leaves out tokens that few pairs have: {', '.join(places[:3])}{', …' * (len(places) > 3)}."]
 
 
 def _on_the_estimate(cells: pd.DataFrame) -> str:
@@ -163,18 +194,20 @@ def _on_the_estimate(cells: pd.DataFrame) -> str:
         return "These are estimates from gradients, and none was checked."
     words = f"These are estimates from gradients. Patched exactly, the {len(checked)} largest"
     error = (checked["value"] - checked["exact"]).abs().sum() / (checked["value"] - checked["target"]).abs().sum()
-    words += (
-        f" differ from them by {error:.0%}" if np.isnan(r) else f" agree at r = {_number(r)}, and differ by {error:.0%}"
-    )
-    return words + (": do not rely on them, and use method='patch'." if r < 0.8 or error > 0.75 else ".")
+    words += f" differ from their estimates by {error:.0%}"
+    words += "" if np.isnan(r) else f", with a correlation of {_number(r)}"
+    return words + (": do not rely on the estimates, and use method='patch'." if r < 0.8 or error > 0.75 else ".")
+
+
+def _name(data: TraceData, cell: pd.Series) -> str:
+    name = f"block {cell['layer']}" if pd.isna(cell["unit"]) else str(site_of(data.component, cell))
+    return f"{name} at {_place(cell['position'], cell['token'])}" if len(data.positions) > 1 else name
 
 
 def _listed(data: TraceData, cells: pd.DataFrame) -> str:
     def one(cell: pd.Series) -> str:
-        name = f"block {cell['layer']}" if pd.isna(cell["unit"]) else str(site_of(data.component, cell))
-        where = f" at {_place(cell['position'], cell['token'])}" if len(data.positions) > 1 else ""
         count = f", on {cell['pairs']} pairs" if cell["pairs"] < len(data.pairs) else ""
-        return f"{name}{where} ({_share(cell['recovered'])}{count})"
+        return f"{_name(data, cell)} ({_share(cell['recovered'])}{count})"
 
     return ", ".join(one(cell) for _, cell in cells.iterrows())
 

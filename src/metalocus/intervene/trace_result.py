@@ -45,19 +45,19 @@ class Trace(Shown):
 
     @property
     def caveats(self) -> tuple[str, ...]:  # type: ignore[override]
-        words = ["Intervals are from resampling pairs, and tests from flipping their signs, corrected over all cells."]
+        words = ["Intervals come from resampling pairs. Tests flip the pairs' signs, and allow for all the patches."]
         if count := int(self.cells["by_construction"].sum()):
-            cells = "1 cell is" if count == 1 else f"{count} cells are"
+            patches = "1 patch, whose effect follows" if count == 1 else f"{count} patches, whose effects follow"
             words.append(
-                f"{cells} true by construction, and left out of the finding: the stream after the last block "
-                "at the last token, in the first block at the tokens that differ, or at all tokens at once."
+                f"The finding leaves out {patches} by construction. That is so for the residual stream after the last "
+                "block at the last token, in the first block at the tokens that differ, and at all tokens at once."
             )
         if self.data.noise:
             words.append(f"No change of up to {self.data.noise:.2g} counts, {within_noise(self.data.noise)}.")
         if self.data.metric == "entropy":
             words.append(
-                "A patch can lower entropy by moving an answer or by moving confidence. To tell which, trace Known → "
-                "Known and Unknown → Unknown pairs on the same cells."
+                "A patch can lower entropy by moving an answer or by moving confidence. To tell which, repeat the "
+                "trace on pairs of two known questions, and on pairs of two unknown ones."
             )
         return tuple(map(Sentence, (*words, *self._notes)))
 
