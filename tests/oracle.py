@@ -72,6 +72,8 @@ def locality(patterns, start=0):
 
 HEAD_OUTPUTS = ("o_proj", "c_proj", "dense", "out_proj")
 NEURON_OUTPUTS = ("down_proj", "c_proj", "dense_4h_to_h", "fc2", "fc_out")
+HEAD_INPUTS = ("query", "key", "value")
+FUSED = ("c_attn", "qkv_proj", "Wqkv", "query_key_value")
 
 
 class Sites:
@@ -79,13 +81,18 @@ class Sites:
 
     def __init__(self, oracle):
         self.model, self.blocks = oracle.model, oracle.blocks
-        self.n_heads = self.model.config.get_text_config().num_attention_heads
+        config = self.model.config.get_text_config()
+        self.n_heads = config.num_attention_heads
+        self.n_kv_heads = getattr(config, "num_key_value_heads", self.n_heads)
 
     def place(self, component, layer):
         """A module, and whether the activation is its input."""
         block = self.blocks[layer]
         if component.startswith("resid"):
             return block, component == "resid_pre"
+        if component in HEAD_INPUTS:
+            names = (f"{component[0]}_proj", *FUSED)
+            return next(module for name, module in block.named_modules() if name.split(".")[-1] in names), False
         in_attention = component in ("head", "attn_out")
         modules = {
             name: module
@@ -97,6 +104,17 @@ class Sites:
             return (block.post_attention_layernorm if in_attention else block.post_feedforward_layernorm), False
         return next(iter(modules.values()), None) or block.mlp, component in ("head", "neuron")
 
+    def share(self, component, layer, width):
+        """The component's columns in its module's output, which a fused projection has beside the other two's."""
+        names = {name.split(".")[-1] for name, _ in self.blocks[layer].named_modules()}
+        if component not in HEAD_INPUTS or names.isdisjoint(FUSED):
+            return slice(None)
+        which, columns = HEAD_INPUTS.index(component), torch.arange(width)
+        if "query_key_value" in names:  # head by head
+            return columns.view(self.n_heads, 3, -1)[:, which].flatten()
+        by_head = columns.view(self.n_heads + 2 * self.n_kv_heads, -1)
+        return by_head.split([self.n_heads, self.n_kv_heads, self.n_kv_heads])[which].flatten()
+
     @torch.no_grad()
     def run(self, tokens, *visits):
         """Log-probabilities at each token. A visit is (component, layer, function of the [pos, width] activation)."""
@@ -104,10 +122,13 @@ class Sites:
         for component, layer, function in visits:
             module, is_input = self.place(component, layer)
 
-            def through(value, function=function):
+            def through(value, function=function, site=(component, layer)):
                 first = value[0] if isinstance(value, tuple | list) else value
                 edited = first.reshape(len(tokens), -1).clone()
-                function(edited)
+                share = self.share(*site, edited.shape[1])
+                own = edited[:, share].clone()
+                function(own)
+                edited[:, share] = own
                 edited = edited.reshape(first.shape)
                 return (edited, *value[1:]) if isinstance(value, tuple | list) else edited
 
@@ -128,7 +149,8 @@ class Sites:
         return seen[0]
 
     def columns(self, component, unit, width):
-        size = width // self.n_heads if component == "head" else 1
+        heads = {"head": self.n_heads, "query": self.n_heads, "key": self.n_kv_heads, "value": self.n_kv_heads}
+        size = width // heads.get(component, width)
         return slice(None) if unit is None else slice(unit * size, (unit + 1) * size)
 
     def patch(self, source, component, layer, unit, counterparts):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import metalocus as ml
-from tests.oracle import Sites, entropy, locality
+from tests.oracle import HEAD_INPUTS, Sites, entropy, locality
 
 QUESTIONS = [
     "Who?",
@@ -92,10 +92,12 @@ def counterparts_of(row, positions):
     return {token: aligned[token] for token in tokens}
 
 
-def assert_trace_is_exact(model, oracle, *, family=None, components=COMPONENTS, checked=4):
+def assert_trace_is_exact(model, oracle, *, family=None, components=(*COMPONENTS, *HEAD_INPUTS), checked=4):
     """For each component and form of positions, the cells that move most and some random ones."""
     sites = Sites(oracle)
     for component, positions in product(components, ("last", "all", "each", "differing", [0, -2])):
+        if component in HEAD_INPUTS and positions != "each":
+            continue
         if (family, component) == ("mixtral", "neuron"):
             with pytest.raises(ml.MetalocusError, match="mixture of experts"):
                 ml.trace(model, ID_PAIRS, component)

@@ -57,7 +57,8 @@ class Backend:
             raise ModelError(f"{self.name} has bidirectional attention. Use a decoder-only model.")
         self.n_layers: int = model.cfg.n_layers
         self.n_heads: int = model.cfg.n_heads
-        self.n_kv_heads: int = getattr(model.cfg, "n_key_value_heads", None) or self.n_heads
+        is_ungrouped = not self.is_bridge and model.cfg.ungroup_grouped_query_attention
+        self.n_kv_heads: int = self.n_heads if is_ungrouped else model.cfg.n_key_value_heads or self.n_heads
         self.d_head: int = model.cfg.d_head
         self.d_model: int = model.cfg.d_model
         self.d_vocab: int = model.cfg.d_vocab
@@ -131,6 +132,8 @@ class Backend:
     def has_component(self, component: str, layer: int) -> bool:
         """A mixture of experts gives the neurons' name to its output, and so has none."""
         point, output = self.points.get(hook_name(component, layer)), COMPONENTS[component].projected_to
+        if point is not None and COMPONENTS[component].enters_attention and isinstance(self.driver, BridgeDriver):
+            return self.driver.width_entering_attention(component, layer) == self.width(component, layer)
         return point is not None and (output is None or point is not self.points.get(hook_name(output, layer)))
 
     def check_component(self, component: str, layers: Iterable[int]) -> None:
@@ -140,6 +143,12 @@ class Backend:
                 raise InputError(
                     f"Block {layer} of {self.name} has no single layer of {component}s, as in a mixture of experts "
                     f"or a hybrid model. Use other blocks, or {output!r}."
+                )
+            if COMPONENTS[component].enters_attention and not self.has_component(component, layer):
+                raise InputError(
+                    f"Block {layer} of {self.name} has no projection that gives just its heads' {component} vectors. "
+                    "That happens where a block has no attention, where attention is latent, or where the projection "
+                    "also gives a gate. Use other blocks, or another component such as 'head'."
                 )
             self.point(hook_name(component, layer))
 

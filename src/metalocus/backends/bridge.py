@@ -136,6 +136,11 @@ class BridgeDriver:
         scale = getattr(block, "residual_contribution_scale", 1.0)
         return Projection.of_module(linear.original_component, after, scale)
 
+    def width_entering_attention(self, component: str, layer: int) -> int | None:
+        """Of what the block's projection to queries, keys or values gives, if it has one."""
+        projection = self.blocks[layer].attn.submodules.get(COMPONENTS[component].hook.removeprefix("attn.hook_"))
+        return getattr(getattr(projection, "original_component", None), "out_features", None)
+
     def unembedding(self) -> Float[Tensor, "vocab d_model"]:
         return Projection.of_module(self.model.unembed.original_component, None, 1.0).weight(self.device, self.dtype).T
 

@@ -7,7 +7,8 @@ from metalocus.errors import ModelError
 from metalocus.sites import RESIDUAL_KINDS
 
 # The hooks that fire on the tree, which has none between a block's projections and its heads' outputs.
-TREE_SITES = {*RESIDUAL_KINDS, "resid_pre", "resid_mid", "attn_out", "mlp_out", "attn.z", "mlp.post"}
+_IN_ATTENTION = ("attn.q", "attn.k", "attn.v", "attn.z")
+TREE_SITES = {*RESIDUAL_KINDS, *_IN_ATTENTION, "resid_pre", "resid_mid", "attn_out", "mlp_out", "mlp.post"}
 # Settings under which a token stops seeing all earlier ones alike, each a number of tokens.
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "keep_window_size", "index_topk", "floor_scale")
 

@@ -22,7 +22,7 @@ from metalocus.files import checked_path, write_atomically
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
-from metalocus.sites import Site, checked_index
+from metalocus.sites import COMPONENTS, Site, checked_index
 from metalocus.text.ids import as_ids
 from metalocus.text.render import Tokens
 from metalocus.views.attention import Folded, HeadPicker, last_token_figure
@@ -188,9 +188,10 @@ def _highest(session: Session, prompts: list[Tokens], ranking: str | None) -> li
 def _listed(session: Session, heads: Any) -> list[Head]:
     n_layers, n_heads = session.backend.n_layers, session.backend.n_heads
     if hasattr(heads, "top") or hasattr(heads, "sites"):  # a trace or a circuit
-        heads = heads.top(CHOSEN) if hasattr(heads, "top") else [s for s in heads.sites if s.component == "head"]
+        heads = heads.top(CHOSEN) if hasattr(heads, "top") else list(filter(_is_of_a_head, heads.sites))
     if isinstance(heads, Site) or (isinstance(heads, list | tuple) and any(isinstance(head, Site) for head in heads)):
-        heads = list(dict.fromkeys(map(_as_head, [heads] if isinstance(heads, Site) else heads)))
+        sites = [heads] if isinstance(heads, Site) else heads
+        heads = list(dict.fromkeys(head for site in sites for head in _heads_at(session, site)))
     if not isinstance(heads, Iterable):
         return [(checked_index(heads, n_layers, "layer"), head) for head in range(n_heads)]
     listed = [heads] if isinstance(heads, tuple) and all(np.ndim(part) == 0 for part in heads) else list(heads)
@@ -199,10 +200,19 @@ def _listed(session: Session, heads: Any) -> list[Head]:
     return [(checked_index(layer, n_layers, "layer"), checked_index(head, n_heads, "head")) for layer, head in listed]
 
 
-def _as_head(site: Any) -> Any:
-    if isinstance(site, Site) and (site.component != "head" or site.unit is None):
+def _is_of_a_head(site: Site) -> bool:
+    return COMPONENTS[site.component].attends
+
+
+def _heads_at(session: Session, site: Any) -> list[Any]:
+    """A key or value stands for all the heads that share it."""
+    if not isinstance(site, Site):
+        return [site]
+    if not _is_of_a_head(site) or site.unit is None:
         raise InputError(f"{site} is not one attention head. Pass heads, such as trace(model, pairs, 'head').top(4).")
-    return (site.layer, site.unit) if isinstance(site, Site) else site
+    backend = session.backend
+    count = backend.n_heads // getattr(backend, str(COMPONENTS[site.component].counted_by))
+    return [(site.layer, site.unit * count + number) for number in range(count)]
 
 
 def _ranking(session: Session, prompts: list[Tokens], name: str | None) -> Float[Tensor, "layer head"]:

@@ -157,9 +157,11 @@ class _Pool:
 
 def _is_settled(component: str, layer: int, covers: Coverage, n_layers: int) -> bool:
     """True by construction, the bare embedding, or too late for any other token to pass on to the last."""
-    if COMPONENTS[component].stream == 0:
-        return layer == 0 or is_by_construction(component, layer, covers, n_layers)
-    return (layer == n_layers - 1 and not covers.last) or is_by_construction(component, layer, covers, n_layers)
+    kind = COMPONENTS[component]
+    # The first block's queries, keys and values know only their own token, so they differ only where the tokens do.
+    is_embedding = layer == 0 and (kind.stream == 0 or (kind.enters_attention and not covers.differing))
+    is_too_late = layer == n_layers - 1 and not covers.last and not kind.seen_by_later_tokens
+    return is_embedding or is_too_late or is_by_construction(component, layer, covers, n_layers)
 
 
 def _place(site: Site) -> Place:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from metalocus.backends.projection import Projection
 from metalocus.engine.edits import Edit, Trial
-from metalocus.errors import ModelError
+from metalocus.errors import InputError, ModelError
 from metalocus.intervene.cells import Grid
 from metalocus.intervene.metrics import PairMetric
 from metalocus.intervene.runner import Measured, PairBatch, Runner
@@ -23,6 +23,11 @@ PARTS = ("resid_pre", "attn_out", "mlp_out")  # which must add up to a block's o
 def direct_effects(
     runner: Runner, pairs: Sequence[TokenPair], metric: PairMetric, grid: Grid
 ) -> Mapping[int, Measured]:
+    if COMPONENTS[grid.component].enters_attention:
+        raise InputError(
+            f"A {grid.component} reaches the logits only through attention, so it has no direct path. Use "
+            "method='patch', or the component 'head'."
+        )
     jobs = [runner.pair_job(p, metric.texts(p, p.last.start), len(grid.layers) * grid.n_units) for p in pairs]
     kept = [(part, layer) for part in (*PARTS, "resid_post", grid.component) for layer in grid.layers]
     n_layers = runner.session.backend.n_layers

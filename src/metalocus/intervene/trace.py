@@ -63,7 +63,8 @@ def trace(
     Args:
         pairs: (source, target), as (known, unknown) or (clean, corrupted). Text and `Question`s are put in the
             prompt; token ids are used as given, less any padding that brought them to one length.
-        component: `"resid_pre"`, `"resid_post"`, `"attn_out"`, `"mlp_out"`, `"head"` or `"neuron"`.
+        component: `"resid_pre"`, `"resid_post"`, `"attn_out"`, `"mlp_out"`, `"head"`, `"neuron"`, or a head's
+            `"query"`, `"key"` or `"value"`.
         positions: `"last"`; `"all"` at once; `"each"`; the `"differing"` tokens at once; the last of those, which is
             the `"subject"`; or indices into the target, a cell each.
         metric: `"entropy"`, `"logit_diff"`, `"gold_logprob"`, `"answer_logprob"`, `"kl"`, or a function from

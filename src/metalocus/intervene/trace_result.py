@@ -52,6 +52,12 @@ class Trace(Shown):
                 f"The finding leaves out {patches} by construction. That is so for the residual stream after the last "
                 "block at the last token, in the first block at the tokens that differ, and at all tokens at once."
             )
+        component = COMPONENTS[self.data.component]
+        if component.enters_attention and component.seen_by_later_tokens and self.data.positions in (["last"], [-1]):
+            words.append(
+                f"The last token's {component.noun} matters only as far as that token attends to itself. To patch what "
+                "it reads from other tokens, give positions='all' or 'subject'."
+            )
         if self.data.noise:
             words.append(f"No change of up to {self.data.noise:.2g} counts, {within_noise(self.data.noise)}.")
         if self.data.metric == "entropy":
@@ -92,9 +98,14 @@ class Trace(Shown):
         if position is not None:
             cells, positions = cells[cells["position"] == position], [position]
         as_shares = cells["recovered"].notna().any() and (self.data.has_gap or not self.data.is_testable)
-        return trace_figure(
-            cells, COMPONENTS[self.data.component], positions, len(self.data.pairs), as_shares=as_shares
-        )
+        component, n_pairs = COMPONENTS[self.data.component], len(self.data.pairs)
+        return trace_figure(cells, component, positions, n_pairs, as_shares=as_shares, heads_each=self._heads_each)
+
+    @property
+    def _heads_each(self) -> int:
+        """How many of the heads that a click can open belong to one unit: several may share a key and value."""
+        n_cells = len(self.data.layers) * self.data.n_units
+        return len(self.patterns[0].heads) // n_cells if self.patterns else 1
 
     @property
     def picker(self) -> HeadPicker | None:
@@ -102,7 +113,7 @@ class Trace(Shown):
         if not self.patterns:
             return None
         first = self.top(1)[0]
-        return HeadPicker(self.patterns, f"{first.layer}.{first.unit}")
+        return HeadPicker(self.patterns, f"{first.layer}.{(first.unit or 0) * self._heads_each}")
 
     @property
     def name(self) -> str:

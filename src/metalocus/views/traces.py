@@ -23,9 +23,19 @@ _NAMES = {
 
 
 def trace_figure(
-    cells: pd.DataFrame, component: Component, positions: Sequence[int | str], n_pairs: int, *, as_shares: bool
+    cells: pd.DataFrame,
+    component: Component,
+    positions: Sequence[int | str],
+    n_pairs: int,
+    *,
+    as_shares: bool,
+    heads_each: int = 1,
 ) -> go.Figure:
-    """Each cell's share of the gap, or else its change in the metric."""
+    """Each cell's share of the gap, or else its change in the metric.
+
+    Args:
+        heads_each: How many heads share one unit. A click on the unit opens the first of them.
+    """
     cells = cells.assign(shown=cells["recovered"] if as_shares else cells["value"] - cells["target"])
     labels = {
         position: position_label(position, token)
@@ -40,7 +50,9 @@ def trace_figure(
         cells = by_size.drop_duplicates(["layer", "unit"])
         title += ", at its strongest token" * (len(positions) > 1)
         if not component.has_many_units:
-            cells, across = cells.assign(column=cells["unit"].astype(int)), component.noun.capitalize()
+            across = "Key-value head" if component.counted_by == "n_kv_heads" else "Head"
+            across += f", each shared by {heads_each} heads" * (heads_each > 1)
+            cells = cells.assign(column=cells["unit"].astype(int))
         else:
             cells = cells.groupby("layer").head(MOST_COLUMNS)
             cells, across = cells.assign(column=cells.groupby("layer").cumcount() + 1), "Rank in its block"
@@ -52,10 +64,9 @@ def trace_figure(
     reach = cells["shown"][~set_aside].abs().max()
     reach = reach if reach > 0 else 1
     cells["about"] = [
-        _about(cell, component.letter, labels[cell.position], n_pairs, as_shares=as_shares)
-        for cell in cells.itertuples()
+        _about(cell, component, labels[cell.position], n_pairs, as_shares=as_shares) for cell in cells.itertuples()
     ]
-    cells["head"] = cells["layer"].astype(str) + "." + cells["unit"].astype(str)
+    cells["head"] = cells["layer"].astype(str) + "." + (cells["unit"] * heads_each).astype(str)
     drawn = cells.assign(row=rows, shown=cells["shown"].mask(cells["few_pairs"]))
     z, about, heads = (drawn.pivot(index="row", columns="column", values=name) for name in ("shown", "about", "head"))
     bar = {
@@ -106,8 +117,10 @@ def position_label(position: int | str, token: object) -> str:
     return f"{literal(token)} ({number})" if isinstance(token, str) else f"token {number}"
 
 
-def _about(cell: Any, letter: str, place: str, n_pairs: int, *, as_shares: bool) -> str:
-    name = f"Block {cell.layer}" if pd.isna(cell.unit) else f"L{cell.layer}{letter}{cell.unit}"
+def _about(cell: Any, component: Component, place: str, n_pairs: int, *, as_shares: bool) -> str:
+    name = (
+        f"Block {cell.layer}" if pd.isna(cell.unit) else f"L{cell.layer}{component.letter}{cell.unit}{component.suffix}"
+    )
     count = f"<br>on {'only ' * cell.few_pairs}{cell.pairs} of {n_pairs} pairs" if cell.pairs < n_pairs else ""
     if not as_shares or np.isnan(cell.recovered):
         return f"{name}, {place}<br>change {cell.value - cell.target:.3g}{count}"
