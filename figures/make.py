@@ -39,7 +39,7 @@ def main():
         for path, picture in pictures.items():
             view = View("", [Chart.of(path.name, picture)]) if hasattr(picture, "layout") else picture.view()
             file = Path(folder, f"{path.name}.html")
-            file.write_text(page_html(path.name, view_html(view, view.libraries)), encoding="utf-8")
+            file.write_text(page_html(path.name, view_html(view)), encoding="utf-8")
             page = browser.new_page(viewport={"width": 1200, "height": 1600})  # a full-page shot blanks circuitsvis
             page.goto(file.as_uri())
             page.wait_for_selector(".circuits-vis canvas" if "circuitsvis" in view.libraries else ".cartesianlayer")

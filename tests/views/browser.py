@@ -51,14 +51,33 @@ def wait_for_views(page, plots, head_views=0):
     page.wait_for_function(f"document.querySelectorAll('.circuits-vis canvas').length >= {head_views}")
 
 
-def click_cell(page, plot, x, y):
-    """At these data coordinates of the figure's first panel."""
-    plot.scroll_into_view_if_needed()
-    to_pixels = """(plot, [x, y]) => {
-      const {xaxis, yaxis} = plot._fullLayout, box = plot.getBoundingClientRect();
-      return [box.left + xaxis._offset + xaxis.l2p(x), box.top + yaxis._offset + yaxis.l2p(y)];
+def on_screen(plot, x, y):
+    """Where these data coordinates of the figure's first panel are, once scrolled to the middle of the screen."""
+    to_pixels = """async (plot, [x, y]) => {
+      const place = () => {
+        const {xaxis, yaxis} = plot._fullLayout, box = plot.querySelector('.main-svg').getBoundingClientRect();
+        return [box.left + xaxis._offset + xaxis.l2p(x), box.top + yaxis._offset + yaxis.l2p(y)];
+      };
+      plot.scrollIntoView({block: 'center', behavior: 'instant'});
+      scrollBy({top: place()[1] - innerHeight / 2, behavior: 'instant'});
+      await new Promise(resolve => requestAnimationFrame(() => requestAnimationFrame(resolve)));
+      return place();
     }"""
-    page.mouse.move(*plot.evaluate(to_pixels, [x, y]), steps=2)
-    page.wait_for_timeout(200)
+    return plot.evaluate(to_pixels, [x, y])
+
+
+def click_cell(page, plot, x, y):
+    page.mouse.move(-1, -1)
+    page.mouse.move(*on_screen(plot, x, y))
+    plot.locator(".hovertext").wait_for()
     page.mouse.down()
+    page.mouse.up()
+
+
+def drag(page, plot, start, end):
+    page.mouse.move(*on_screen(plot, *start))
+    page.mouse.down()
+    to_pixels = "({_fullLayout: {xaxis, yaxis}}, [x, y]) => [xaxis.l2p(x), yaxis.l2p(y)]"
+    (x, y), (x0, y0), (x1, y1) = on_screen(plot, *start), *(plot.evaluate(to_pixels, at) for at in (start, end))
+    page.mouse.move(x + x1 - x0, y + y1 - y0, steps=3)
     page.mouse.up()

@@ -48,7 +48,7 @@ def downloaded(page, name):
 def test_figures_fit_a_laptop_and_a_phone_and_open_heads(report):
     with opened(report.as_uri()) as page:
         plots = page.locator(".plot")
-        wait_for_views(page, plots.count(), head_views=4)
+        wait_for_views(page, plots.count(), head_views=6)
         assert plots.count() == 11
         assert page.evaluate(COLLISIONS) == []
         names = plots.evaluate_all("plots => plots.map(plot => plot._context.toImageButtonOptions.filename)")

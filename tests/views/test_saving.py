@@ -6,7 +6,7 @@ import pytest
 
 import metalocus as ml
 from tests import synthetic
-from tests.views.browser import HOSTILE, needs_chromium, opened, wait_for_views
+from tests.views.browser import HOSTILE, drag, needs_chromium, opened, wait_for_views
 
 PAIRS = [(f"{HOSTILE} {i}?", f"What is {i} x?") for i in range(6)]
 
@@ -58,7 +58,6 @@ def test_a_page_shows_any_blocks_curves_and_keeps_its_ticks_on_a_zoom(sweep, tmp
         wait_for_views(page, 1)
         page.select_option(".choice", "block 2")
         page.get_by_text("Patching block 2").wait_for()
-        page.evaluate(
-            "metalocus.plotly.then(P => P.relayout(document.querySelector('.plot'), {'xaxis.range': [0.21, 0.24]}))"
-        )
+        drag(page, page.locator(".plot"), (0.21, 0), (0.26, 0))
+        page.wait_for_function("document.querySelector('.plot').layout.xaxis.range[1] < 0.3")
         assert page.locator(".xtick").count() > 2

@@ -80,7 +80,7 @@ def report_html(
     sections = [
         _section("entropy", seen.entropy),
         _with_heads(_section("locality", seen.locality), replay),
-        _attention(replay, has_map=not isinstance(seen.locality, str)),
+        _attention(replay),
         _section("variance", seen.variance),
         _section("probes", seen.probes),
         _section("tokens", seen.tokens),
@@ -140,11 +140,11 @@ def _with_heads(locality: Section, replay: Replay) -> Section:
     return replace(locality, view=replace(locality.view, charts=charts))
 
 
-def _attention(replay: Replay, *, has_map: bool) -> Section:
+def _attention(replay: Replay) -> Section:
     if not replay.heads:
         return Section("attention", *SECTIONS["attention"], View(NO_PATTERNS), None)
     sides = [side.first(N_COMPARED) for side in replay.heads]
-    chart = Chart.of("attention", last_token_figure(sides), None if has_map else HeadPicker.of(sides))
+    chart = Chart.of("attention", last_token_figure(sides), HeadPicker.of(replay.heads))
     return Section("attention", *SECTIONS["attention"], View("", [chart]), None)
 
 

@@ -1,14 +1,15 @@
 """HTML that draws itself with no network, in a notebook or a file.
 
-Libraries and data travel compressed, and a page unpacks each when it needs it. Plotly's own notebook renderer is blank
-when the kernel and the server are in different environments, and circuitsvis's loads from a CDN and escapes nothing.
+Each fragment holds its own data and libraries, compressed, so that it draws whatever becomes of a notebook's other
+outputs. Plotly's own MIME type would be smaller, but it is blank when the kernel and the server are in different
+environments, and cannot open a head's attention on a click. circuitsvis's own display loads from a CDN.
 """
 
 import gzip
 import json
 from base64 import b64encode
-from collections.abc import Sequence
 from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,16 +25,18 @@ from metalocus.views.layouts import stacked
 from metalocus.views.parts import Chart, Table, View
 
 PANEL_HEIGHT = 210
-_BUNDLES = {"plotly": "package_data/plotly.min.js", "circuitsvis": "dist/cdn/iife.js"}
+_BUNDLES = {  # each library's file, and what its code defines
+    "plotly": ("package_data/plotly.min.js", "module.exports"),
+    "circuitsvis": ("dist/cdn/iife.js", "CircuitsVis"),
+}
 
 
 def render(template: str, **context: Any) -> str:
     return _environment().get_template(template).render(**context)
 
 
-def view_html(view: View, libraries: Sequence[str]) -> str:
-    """Args: `libraries` are carried along. The view waits for any other that it needs to appear on the page."""
-    return render("result.html", view=view, libraries=libraries)
+def view_html(view: View) -> str:
+    return render("result.html", view=view)
 
 
 def page_html(title: str, fragment: str) -> str:
@@ -62,15 +65,17 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(bundle=_bundle, new_id=lambda: f"metalocus-{uuid4().hex}", FORMULA=FORMULA)
+    environment.globals.update(bundle=_bundle, new_name=lambda: f"metalocus-{uuid4().hex}", FORMULA=FORMULA)
     environment.filters.update(cell=_cell, packed_chart=_packed_chart, packed_table=_packed_table)
     return environment
 
 
 @cache
-def _bundle(package: str) -> str:
+def _bundle(package: str) -> dict[str, str]:
+    file, exported = _BUNDLES[package]
     spec = find_spec(package)  # importing circuitsvis would probe the internet
-    return _packed((Path(str(spec and spec.origin)).parent / _BUNDLES[package]).read_text(encoding="utf-8"))
+    code = (Path(str(spec and spec.origin)).parent / file).read_text(encoding="utf-8")
+    return {"version": version(package), "exported": exported, "packed": _packed(code)}
 
 
 def _packed_chart(chart: Chart) -> str:

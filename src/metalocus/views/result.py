@@ -16,7 +16,6 @@ from metalocus.errors import InputError
 from metalocus.files import checked_path, write_atomically
 from metalocus.views.display import page_html, view_html
 from metalocus.views.export import COLUMN, IMAGES, csv_bytes, exact_bytes, image_bytes
-from metalocus.views.notebook import libraries_to_carry
 from metalocus.views.parts import Chart, View
 
 FILE_KINDS = (*IMAGES, "html", "csv", "parquet")
@@ -57,8 +56,7 @@ class Shown:
 
     def html(self) -> str:
         """The finding, the figure and the caveats, as a fragment that draws offline."""
-        view = self.view()
-        return view_html(view, view.libraries)
+        return view_html(self.view())
 
     def __str__(self) -> str:
         return printable(self.finding[:])
@@ -68,11 +66,6 @@ class Shown:
 
     def _repr_html_(self) -> str:
         return self.html()
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        """What a notebook takes in place of `_repr_html_`: the same, less any library that it already holds."""
-        view = self.view()
-        return {"text/html": view_html(view, libraries_to_carry(view.libraries))}
 
     # What follows is for the package's own pages.
 

@@ -2,7 +2,7 @@
 async function questionTable(packed, darkest) {
   const PAGE = 25, SHOWN = 7, GROUP = 5, ENTROPY = 6, PASSAGE = 7, TOKENS = 8;
   const part = id => document.getElementById(id), headings = [...document.querySelectorAll("#questions-table th")];
-  const {columns, data: rows} = await metalocus.views.inflated(packed).json();
+  const {columns, data: rows} = await inflated(packed).json();
   const plain = text => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().replace(/[‘’]/g, "'");
   const collator = new Intl.Collator(undefined, {numeric: true});
   let state = {search: "", group: "", column: 0, order: 1, start: 0}, found = rows, searchable;
@@ -10,9 +10,11 @@ async function questionTable(packed, darkest) {
   function find() {
     const words = plain(state.search).split(/\s+/).filter(Boolean);
     if (words.length) searchable ||= rows.map(row => plain(row.slice(1, GROUP).join("\n")));
-    found = rows.filter((row, at) => (!state.group || row[GROUP] === state.group) && words.every(word => searchable[at].includes(word)));
+    const number = state.search.match(/^\s*(?:row|#)?\s*(\d[\d,]*)\s*$/i)?.[1], numbered = number && rows[Number(number.replaceAll(",", ""))];
+    const matches = (row, at) => row === numbered || words.every(word => searchable[at].includes(word));
+    found = rows.filter((row, at) => (!state.group || row[GROUP] === state.group) && matches(row, at));
     const compare = (a, b) => typeof a === "number" ? a - b : collator.compare(a ?? "", b ?? "");
-    found.sort((a, b) => state.order * compare(a[state.column], b[state.column]));
+    found.sort((a, b) => (b === numbered) - (a === numbered) || state.order * compare(a[state.column], b[state.column]));
   }
 
   function show() {
@@ -20,7 +22,10 @@ async function questionTable(packed, darkest) {
     part("rows").replaceChildren();
     for (const row of found.slice(start, end)) {
       const line = Object.assign(part("rows").insertRow(), {tabIndex: 0, title: "Open this answer's tokens"});
-      row.slice(0, SHOWN).forEach((value, at) => line.insertCell().textContent = at === ENTROPY ? value.toFixed(3) : value);
+      headings.forEach((heading, at) => {
+        const cell = add(line, "td", {textContent: at === ENTROPY ? row[at]?.toFixed(3) : row[at]});
+        cell.dataset.heading = heading.textContent;
+      });
       line.onclick = () => getSelection().isCollapsed && toggle(line, row);
       line.onkeydown = event => event.key === "Enter" && toggle(line, row);
     }
@@ -35,15 +40,15 @@ async function questionTable(packed, darkest) {
   function toggle(line, row) {
     if (line.nextSibling?.className === "opened") return line.nextSibling.remove();
     const opened = Object.assign(part("rows").insertRow(line.sectionRowIndex + 1), {className: "opened"});
-    const cell = Object.assign(opened.insertCell(), {colSpan: SHOWN}).appendChild(document.createElement("div"));
-    const add = (parent, tag, fields) => parent.appendChild(Object.assign(document.createElement(tag), fields));
+    const cell = add(opened, "td", {colSpan: SHOWN});
     if (row[PASSAGE]) add(cell, "p", {className: "quiet", textContent: row[PASSAGE]});
     const answer = add(cell, "p", {className: "answer"});
     for (const [text, entropy, probability] of row[TOKENS]) {
       const title = `entropy ${entropy} nats, probability ${(100 * probability).toFixed(1)}%`;
       add(answer, "span", {title, textContent: text.replaceAll("\n", "↵\n")}).style.setProperty("--doubt", entropy / darkest);
     }
-    const key = "The darker a token, the more the model doubted. Hover over one for its numbers.";
+    tokenTips(answer);
+    const key = "The darker a token, the more the model doubted. Click or tap one for its numbers.";
     const none = row[3] ? `This page does not hold its tokens. Use metalocus.show_tokens(cache, ${row[0]}).` : "The answer is empty.";
     add(cell, "p", {className: "quiet", textContent: row[TOKENS].length ? key : none});
   }
@@ -59,6 +64,7 @@ async function questionTable(packed, darkest) {
   function turn(pages) {
     state.start += pages * PAGE;
     show();
+    part("search").scrollIntoView({block: "nearest"});
   }
 
   part("search").oninput = part("group").oninput = () => change({search: part("search").value, group: part("group").value});
@@ -66,7 +72,7 @@ async function questionTable(packed, darkest) {
   part("sure").onclick = () => change({search: "", group: part("group").options[2].value, column: ENTROPY, order: 1});
   part("back").onclick = () => turn(-1);
   part("next").onclick = () => turn(1);
-  part("save").onclick = () => metalocus.views.download("questions", columns.slice(0, SHOWN), found.map(row => row.slice(0, SHOWN)));
+  part("save").onclick = () => download("questions", columns.slice(0, SHOWN), found.map(row => row.slice(0, SHOWN)));
   addEventListener("popstate", () => change(history.state ?? state));
   change(history.state ?? {search: part("search").value, group: part("group").value});
 }

@@ -1,0 +1,103 @@
+// Figures, and the attention patterns that a click on a head opens.
+const DOUBLE_CLICK = 450;  // milliseconds
+const PRINTED_WIDTH = 840;  // pixels, which views.css then scales to the paper
+
+// One figure at a time, those on the screen first, so that the page answers while it draws.
+const waiting = new Map();
+const onScreen = box => box.getBoundingClientRect().bottom > 0 && box.getBoundingClientRect().top < innerHeight;
+async function drawInTurn(box, draw) {
+  waiting.set(box, draw);
+  if (waiting.size > 1) return;
+  while (waiting.size) {
+    await new Promise(resolve => setTimeout(resolve, 30));
+    const boxes = [...waiting.keys()], next = boxes.find(onScreen) || boxes[0];
+    await waiting.get(next)().catch(reportError);
+    waiting.delete(next);
+  }
+}
+
+async function chart(root) {
+  const box = root.querySelector(".plot"), choice = root.querySelector(".choice");
+  const {figures, picker} = await inflated(root.dataset.chart).json();
+  const words = () => choice?.selectedIndex ? choice.value.match(/[\p{L}\p{N}]+/gu) ?? [] : [];
+  const redraw = await plot(box, () => figures[choice?.selectedIndex ?? 0], () => [root.dataset.name, ...words()].join("-"));
+  choice?.addEventListener("change", redraw);
+  if (picker) heads(root.querySelector(".heads"), box, picker);
+}
+
+// Draws whatever `figure()` gives, and keeps it fitted to `box`. It returns a function that draws it afresh.
+async function plot(box, figure, filename) {
+  const layoutAt = width => width < figure().layout.meta.least_width ? figure().stacked : figure().layout;
+  const widthOfBox = () => box.clientWidth || box._fullLayout?.width || PRINTED_WIDTH;  // it may be hidden
+  box.style.minHeight = `${layoutAt(widthOfBox()).height}px`;
+  const Plotly = await library("plotly");
+  let shown;
+
+  function draw(width = widthOfBox(), data = structuredClone(figure().data)) {
+    shown = layoutAt(width);
+    box.style.minHeight = `${shown.height}px`;
+    return Plotly.react(box, data, {...structuredClone(shown), width}, config());
+  }
+  const fit = width => shown !== layoutAt(width) ? draw(width) : width !== box.layout.width && Plotly.relayout(box, {width});
+  // Plotly's own reset forgets the first ranges when a figure is drawn again.
+  const unzoom = () => draw(widthOfBox(), box.data);
+  const zoomButtons = ["zoom2d", "pan2d", {name: "Undo the zoom", icon: Plotly.Icons.home, click: unzoom}];
+  const config = () => ({
+    displaylogo: false, typesetMath: false, showTips: false, doubleClick: false, doubleClickDelay: DOUBLE_CLICK,
+    displayModeBar: true, modeBarButtons: [["toImage", ...matchMedia("(any-pointer: fine)").matches ? zoomButtons : []]],
+    toImageButtonOptions: {format: "svg", filename: filename()},
+  });
+
+  await new Promise(drawn => drawInTurn(box, () => draw().then(drawn)));
+  box.on("plotly_doubleclick", unzoom);
+  box.on("plotly_hover", () => fitHover(box));
+  // Kept from Plotly, a swipe scrolls the page and a pinch magnifies it. A tap still arrives, as a click.
+  box.addEventListener("touchstart", event => event.stopPropagation(), {capture: true, passive: true});
+  new ResizeObserver(() => matchMedia("print").matches || fit(widthOfBox())).observe(box);
+  addEventListener("beforeprint", () => box.isConnected && (fit(Math.min(widthOfBox(), PRINTED_WIDTH)), makeScalable(box)));
+  addEventListener("afterprint", () => box.isConnected && draw());
+  return () => draw();
+}
+
+function makeScalable(box) {
+  const {width, height} = box._fullLayout;
+  box.querySelectorAll(".main-svg").forEach(layer => layer.setAttribute("viewBox", `0 0 ${width} ${height}`));
+}
+
+// Moves a hover's label into the figure, and shrinks one that is larger than the figure.
+function fitHover(box) {
+  const layer = box.querySelector(".hoverlayer"), {width, height} = box._fullLayout, label = layer.getBBox();
+  const scale = Math.min(1, width / label.width, height / label.height);
+  const shift = (start, size, room) => Math.max(0, Math.min(start, room - scale * size)) - scale * start;
+  layer.setAttribute("transform", `translate(${shift(label.x, label.width, width)} ${shift(label.y, label.height, height)}) scale(${scale})`);
+}
+
+async function heads(root, box, {heads, sides}) {
+  const choice = root.querySelector(".head"), places = root.querySelectorAll(".pattern");
+  const vis = await library("circuitsvis");
+  const weights = await Promise.all(sides.map(async side => new Uint8Array(await inflated(side.packed).arrayBuffer())));
+  function open() {
+    root.querySelector(".absent").textContent = "";
+    sides.forEach(({tokens}, side) => {
+      const n = tokens.length, start = heads.indexOf(choice.value) * n * n;
+      const weight = at => Number(((weights[side][start + at] / 255) ** 2).toFixed(3));
+      const attention = tokens.map((_, row) => tokens.map((_, key) => weight(row * n + key)));
+      places[side].replaceChildren();
+      const view = add(places[side], "div", {id: `pattern-${Math.random().toString(36).slice(2)}`, className: "circuits-vis"});
+      vis.render(view.id, vis.AttentionPattern, {attention, tokens});
+    });
+  }
+  choice.addEventListener("change", open);
+
+  let scrolling;
+  box.on("plotly_doubleclick", () => clearTimeout(scrolling));
+  box.on("plotly_click", ({points: [{customdata: head}]}) => {
+    if (!head) return;
+    if (!heads.includes(head)) return root.querySelector(".absent").textContent = `The attention of ${head} was not kept.`;
+    choice.value = head;
+    open();
+    // The page holds still until it is clear that this click does not begin a double-click.
+    scrolling = setTimeout(() => root.scrollIntoView({block: "nearest", behavior: "smooth"}), DOUBLE_CLICK);
+  });
+  open();
+}
