@@ -64,6 +64,9 @@ class Component:
         if unit is not None and not self.has_units:
             raise InputError(f"The {self.noun} is one vector, so it has no unit {unit!r}. Leave unit out.")
 
+    def check_width(self, width: int, n_units: int | None = None) -> None:
+        """Refuse a hook that it cannot be read from. The model's own components fit their hooks."""
+
     def n_units(self, settings: object, width: int) -> int:
         """In a model with these settings, and a block in which the hook is this wide."""
         if not self.has_units:
@@ -78,6 +81,16 @@ class Component:
             return activation
         by_unit = activation.unflatten(1, (n_units, -1))
         return by_unit[:, units[0]] if len(units) == 1 else by_unit[:, list(units)].flatten(1)
+
+    def replaced(
+        self, activation: "Float[Tensor, 'token width']", unit: int | None, n_units: int, new: "Tensor"
+    ) -> "Float[Tensor, 'token width']":
+        """The hook's activation with new values for what `read` gives of one unit, or of all. It is left as it is."""
+        if unit is None:
+            return new.to(activation)
+        edited = activation.clone()
+        edited.unflatten(1, (n_units, -1))[:, unit] = new.to(activation)
+        return edited
 
 
 _head_input = partial(Component, letter="H", enters_attention=True, attends=True)
@@ -134,6 +147,10 @@ class Site:
             raise InputError(
                 f"There is no position {self.position!r}. Give a token's index, or one of {', '.join(POSITION_NAMES)}."
             )
+
+    @property
+    def units(self) -> list[int] | None:
+        return None if self.unit is None else [self.unit]
 
     def at(self, position: int | str) -> "Site":
         """The same site at other tokens, such as `"subject"` or `"all"`."""

@@ -20,7 +20,7 @@ from metalocus.backends.hooked import HookedDriver
 from metalocus.backends.kernels import fast_forwards
 from metalocus.backends.twin import check_not_trained_since
 from metalocus.errors import InputError, ModelError
-from metalocus.sites import COMPONENTS, Site, checked_index, hook_name
+from metalocus.sites import COMPONENTS, Component, Site, base_of, checked_index, component_of, hook_name
 
 
 class Backend:
@@ -114,12 +114,13 @@ class Backend:
             raise InputError(f"{self.name} has no hook named {name!r}. model.hook_dict lists the names.")
         return self.points[name]
 
-    def n_units(self, component: str, layer: int) -> int:
+    def n_units(self, component: str | Component, layer: int) -> int:
         """How many heads or neurons a block has; 1 for a component that is one vector."""
-        return COMPONENTS[component].n_units(self, self.width(component, layer))
+        return component_of(component).n_units(self, self.width(component, layer))
 
-    def width(self, component: str, layer: int) -> int:
+    def width(self, component: str | Component, layer: int) -> int:
         """How many numbers a token has there. `cfg.d_mlp` is wrong for some families."""
+        component = base_of(component)
         if COMPONENTS[component].enters_attention:
             return getattr(self, str(COMPONENTS[component].counted_by)) * self.d_head
         if (component, layer) not in self._widths:
@@ -129,14 +130,16 @@ class Backend:
             )
         return self._widths[component, layer]
 
-    def has_component(self, component: str, layer: int) -> bool:
+    def has_component(self, component: str | Component, layer: int) -> bool:
         """A mixture of experts gives the neurons' name to its output, and so has none."""
+        component = base_of(component)
         point, output = self.points.get(hook_name(component, layer)), COMPONENTS[component].projected_to
         if point is not None and COMPONENTS[component].enters_attention and isinstance(self.driver, BridgeDriver):
             return self.driver.width_entering_attention(component, layer) == self.width(component, layer)
         return point is not None and (output is None or point is not self.points.get(hook_name(output, layer)))
 
-    def check_component(self, component: str, layers: Iterable[int]) -> None:
+    def check_component(self, component: str | Component, layers: Iterable[int]) -> None:
+        given, component = component_of(component), base_of(component)
         output = COMPONENTS[component].projected_to
         for layer in layers:
             if output and not self.has_component(component, layer):
@@ -151,6 +154,7 @@ class Backend:
                     "also gives a gate. Use other blocks, or another component such as 'head'."
                 )
             self.point(hook_name(component, layer))
+            given.check_width(self.width(component, layer), self.n_units(component, layer))
 
     def checked_site(self, site: object, what: str) -> Site:
         """A site that this model has. `what` names the argument that it came in."""
@@ -158,18 +162,16 @@ class Backend:
             raise InputError(f"{what} must be Sites, such as Site('head', 9, 6) or trace(...).top(3), not {site!r}.")
         try:
             self.check_component(site.component, [checked_index(site.layer, self.n_layers, "layer")])
-            checked_index(site.unit or 0, self.n_units(site.component, site.layer), site.component)
+            checked_index(site.unit or 0, self.n_units(site.component, site.layer), str(site.component))
         except InputError as error:
             raise InputError(f"{site}: {error}") from None
         return site
 
-    def columns(self, site: Site) -> slice:
-        """Where the site's unit lies among its component's numbers; or all of them."""
-        width = self.width(site.component, site.layer)
-        if site.unit is None:
-            return slice(0, width)
-        unit_width = width // self.n_units(site.component, site.layer)
-        return slice(site.unit * unit_width, (site.unit + 1) * unit_width)
+    def width_of(self, site: Site) -> int:
+        """How many numbers a token has at the site's unit, or in its whole component."""
+        component, n_units = component_of(site.component), self.n_units(site.component, site.layer)
+        unit_width = 1 if component.has_many_units else self.width(site.component, site.layer) // n_units
+        return unit_width * (n_units if site.unit is None else 1)
 
     def check_finite(self, *tensors: Tensor) -> None:
         if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():

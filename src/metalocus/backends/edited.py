@@ -14,7 +14,7 @@ from torch import Tensor
 
 from metalocus.backends.changes import changes_of, forward_hooks
 from metalocus.errors import InputError
-from metalocus.sites import Site, hook_name
+from metalocus.sites import Site, component_of, hook_name
 
 Activations = Float[Tensor, "token width"]
 _RUNS_NOTHING = ("cfg", "tokenizer", "to_tokens", "to_string", "to_str_tokens", "to_single_token", "parameters")
@@ -26,8 +26,8 @@ class SiteFunction:
 
     site: Site
     function: Callable[[Activations], Activations]
-    columns: slice
-    """The site's unit among its component's numbers, or all of them."""
+    n_units: int
+    """Of the site's component."""
     sample: Activations
     """Some real activations of the site, in the unedited model."""
     _sums: deque[tuple[Tensor, Tensor]] = field(default_factory=partial(deque, maxlen=1024))
@@ -42,11 +42,9 @@ class SiteFunction:
 
     def __call__(self, activation: Activations) -> Activations:
         """The whole component's activation, as edited. The one given is left as it is."""
-        if self.site.unit is None:
-            return self.of_own(activation).to(activation)
-        edited = activation.clone()
-        edited[:, self.columns] = self.of_own(activation[:, self.columns]).to(activation)
-        return edited
+        component = component_of(self.site.component)
+        own = component.read(activation, self.site.units, self.n_units)
+        return component.replaced(activation, self.site.unit, self.n_units, self.of_own(own))
 
     def of_own(self, own: Activations) -> Activations:
         """The function gets a float32 copy, which it may change in place."""

@@ -1,5 +1,6 @@
 """A model's input, and its activations at any tokens, for a researcher's own analysis."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,22 +11,25 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from metalocus.backends.backend import Backend
 from metalocus.backends.devices import to_device
 from metalocus.cache.cache import Cache
 from metalocus.capturing.session import Session
 from metalocus.engine.edits import Keep, Text
 from metalocus.errors import InputError
+from metalocus.features.features import Features, features_of
 from metalocus.progress import ProgressBar
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
-from metalocus.sites import Site, hook_name
+from metalocus.sites import Site, component_of, hook_name
 from metalocus.text.align import Subject, subjects
 from metalocus.text.ids import as_ids
 from metalocus.text.render import Tokens
 
 MAX_BYTES = 4 * 10**9
 _FRAME_BYTES = 40  # for each row
+_PROMPTS_RECONSTRUCTED, _TOKENS_RECONSTRUCTED = 16, 256
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,7 +65,8 @@ def activations(
 
     Args:
         questions: As in `capture`; a cache, which brings its prompt; or rows of token ids, which are taken as given.
-        sites: A `Site`, or several. The position `"all"` is every token of the prompt.
+        sites: A `Site`, or several. The position `"all"` is every token of the prompt. A feature's site gives its
+            activation, and `Site(features, layer)` gives all of a dictionary's.
         prompt: As in `capture`.
         token_budget: As in `capture`.
 
@@ -74,6 +79,7 @@ def activations(
     stored_prompt = questions.prompt if isinstance(questions, Cache) else None
     with Session(model, prompt or stored_prompt, token_budget) as session:
         backend = session.backend
+        sites = Site(sites, sites.layer) if isinstance(sites, Features) else sites
         listed = list(sites) if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
         chosen = list(dict.fromkeys(backend.checked_site(site, "sites") for site in listed))
         if not chosen:
@@ -81,8 +87,9 @@ def activations(
         texts, prompts, own = _prompts(session, questions)
         tokens = {position: _tokens_at(position, own) for position in {site.position for site in chosen}}
         starts = {position: np.cumsum([0, *map(len, each)]) for position, each in tokens.items()}
-        shapes = {site: (starts[site.position][-1], _length(backend.columns(site))) for site in chosen}
+        shapes = {site: (starts[site.position][-1], backend.width_of(site)) for site in chosen}
         _check_size(shapes)
+        warn_if_poorly_reconstructed(session, prompts, own, [(features_of(s), tokens[s.position]) for s in chosen])
         found = {site: torch.empty(shape, dtype=torch.float32, device="cpu") for site, shape in shapes.items()}
         for numbers, by_site in read_sites(session, prompts, own, chosen):
             for site, values in by_site.items():
@@ -116,6 +123,9 @@ def read_sites(
     """Batch by batch: some prompts' numbers, and each site's activations at their tokens, on the model's device."""
     backend, keep = session.backend, Keep(sorted({hook_name(site.component, site.layer) for site in sites}))
     tokens = {position: _tokens_at(position, own) for position in {site.position for site in sites}}
+    together: dict[tuple[Site, bool], list[Site]] = defaultdict(list)
+    for site in sites:
+        together[replace(site, unit=None), site.unit is None].append(site)
     texts, n_from_prefix = [], []
     for number, (ids, subject) in enumerate(zip(prompts, own, strict=True)):
         text = Text(ids, subject=range(subject.start, subject.stop))
@@ -134,12 +144,13 @@ def read_sites(
         return np.concatenate(rows)
 
     def read(numbers: list[int]) -> tuple[list[int], dict[Site, Tensor]]:
-        batch, by_site = session.run([texts[number] for number in numbers], keep), {}
+        batch, by_site = session.run([texts[number] for number in numbers], keep), dict[Site, Tensor]()
         rows = {position: to_device(rows_at(position, numbers), backend.device) for position in tokens}
         for hook in keep.hooks:
             held = torch.cat([*([prefix[hook]] if prefix else []), *(batch.kept(hook, n) for n in range(len(numbers)))])
-            for site in (site for site in sites if hook_name(site.component, site.layer) == hook):
-                by_site[site] = held[:, backend.columns(site)][rows[site.position]].float()
+            for (whole, _), members in together.items():
+                if hook_name(whole.component, whole.layer) == hook:
+                    by_site |= _read_together(backend, members, held[rows[whole.position]])
         backend.check_finite(*by_site.values())
         return numbers, by_site
 
@@ -149,6 +160,41 @@ def read_sites(
         for numbers in session.batches(order, [costs[number] for number in order]):
             yield from session.attempt(numbers, read)
             progress.update(len(numbers))
+
+
+def _read_together(backend: Backend, sites: list[Site], activation: Float[Tensor, "token width"]) -> dict[Site, Tensor]:
+    """A whole component, or some of its units. A dictionary then encodes the tokens only once."""
+    component, layer = sites[0].component, sites[0].layer
+    units = None if sites[0].unit is None else [site.unit or 0 for site in sites]
+    values = component_of(component).read(activation, units, backend.n_units(component, layer))
+    return dict(zip(sites, values.float().chunk(len(sites), dim=1), strict=True))
+
+
+def warn_if_poorly_reconstructed(
+    session: Session,
+    prompts: Sequence[Tokens],
+    own: Sequence[Subject],
+    uses: Iterable[tuple[Features | None, Sequence[Sequence[int]]]],
+) -> None:
+    """Try each autoencoder on some of the prompts. `uses` gives it with the tokens of each at which it is used.
+
+    A prompt's first token is left out. Its activations are often huge, and few autoencoders are trained on them.
+    """
+    sample = range(0, len(prompts), -(-len(prompts) // _PROMPTS_RECONSTRUCTED))
+    used: dict[Features, list[set[int]]] = defaultdict(lambda: [set() for _ in sample])
+    for features, tokens in uses:
+        if features is not None and not features.are_directions:
+            for so_far, number in zip(used[features], sample, strict=True):
+                so_far.update(token for token in tokens[number] if token > 0)
+    for features, positions in used.items():
+        whole, at_use, everywhere = Site(features.component, features.layer, position="all"), [], []
+        for places, by_site in read_sites(session, [prompts[n] for n in sample], [own[n] for n in sample], [whole]):
+            lengths = [len(prompts[sample[place]]) for place in places]
+            for place, activation in zip(places, by_site[whole].cpu().split(lengths), strict=True):
+                at_use.append(activation[sorted(positions[place])])
+                everywhere.append(activation[1:])
+        tried = torch.cat(at_use)
+        features.warn_if_poor(tried[:: 1 + len(tried) // _TOKENS_RECONSTRUCTED], torch.cat(everywhere))
 
 
 def _prompts(session: Session, questions: Any) -> tuple[list[str], list[Tokens], list[Subject]]:
@@ -199,10 +245,6 @@ def _tokens_at(position: int | str, own: Sequence[Subject]) -> list[Sequence[int
             f"{-own[row].length} to {own[row].length - 1}."
         )
     return tokens
-
-
-def _length(columns: slice) -> int:
-    return columns.stop - columns.start
 
 
 def _check_size(shapes: Mapping[Site, tuple[int, int]]) -> None:

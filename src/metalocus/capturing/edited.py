@@ -13,7 +13,7 @@ from metalocus.backends.edited import Activations, EditedModel, SiteFunction
 from metalocus.backends.identity import PROBE_TEXT
 from metalocus.engine.plain import forward
 from metalocus.errors import InputError
-from metalocus.sites import Site, hook_name
+from metalocus.sites import Site, component_of, hook_name
 
 
 def edit(model: Any, functions: Mapping[Site, Callable[[Activations], Activations]]) -> EditedModel:
@@ -24,8 +24,8 @@ def edit(model: Any, functions: Mapping[Site, Callable[[Activations], Activation
 
     Args:
         functions: For each `Site`, a function from activations to new ones. It gets a float32 tensor of
-            `[token, width]` on the model's device, and returns one of the same shape. With a `unit`, it gets that head
-            or neuron alone. Tokens of many prompts arrive together, so it must treat each token by itself.
+            `[token, width]` on the model's device, and returns one of the same shape. With a `unit`, it gets that head,
+            neuron or feature alone. Tokens of many prompts arrive together, so it must treat each token by itself.
             The position `"all"` is every token, of the prompt and of the answer. `"last"` holds from the prompt's last
             token on. `"subject"` and indices are single tokens of the prompt.
 
@@ -46,7 +46,10 @@ def edit(model: Any, functions: Mapping[Site, Callable[[Activations], Activation
                 "lambda x: x + v."
             )
     samples = _on_a_fixed_text(backend, list(functions))
-    added = [SiteFunction(site, function, backend.columns(site), samples[site]) for site, function in functions.items()]
+    added = [
+        SiteFunction(site, function, backend.n_units(site.component, site.layer), samples[site])
+        for site, function in functions.items()
+    ]
     with backend.evaluating():
         for own in added:
             _check(own.afresh())
@@ -58,10 +61,11 @@ def _on_a_fixed_text(backend: Backend, sites: list[Site]) -> dict[Site, Activati
     ids = backend.tokenizer.encode(PROBE_TEXT, add_special_tokens=False)[: backend.n_ctx]
     seen: dict[Site, Activations] = {}
 
-    def keep(site: Site, columns: slice, activation: Tensor) -> None:
-        seen[site] = activation.reshape(len(ids), -1)[:, columns].to(torch.float32, copy=True)
+    def keep(site: Site, activation: Tensor) -> None:
+        component, n_units = component_of(site.component), backend.n_units(site.component, site.layer)
+        seen[site] = component.read(activation.reshape(len(ids), -1), site.units, n_units).to(torch.float32, copy=True)
 
-    hooks = [(hook_name(site.component, site.layer), partial(keep, site, backend.columns(site))) for site in sites]
+    hooks = [(hook_name(site.component, site.layer), partial(keep, site)) for site in sites]
     with backend.evaluating():
         forward(backend, to_device([ids], backend.device), also=hooks)
     backend.check_finite(*(own.to(backend.device) for own in seen.values()))

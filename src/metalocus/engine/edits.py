@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from metalocus.sites import hook_name
+from metalocus.sites import Component, hook_name
 
 Tokens = Int[np.ndarray, " pos"]
 ONWARD = 2**31  # as the end of a range of tokens: it holds through whatever is generated
@@ -19,16 +19,17 @@ class Edit:
     """A value that overwrites a component's activation at some tokens, or is added to it.
 
     Where edits overlap, an edited model's functions come first, then overwrites, and then additions. Each kind goes in
-    the order in which it was given, so the last overwrite stands.
+    the order in which it was given, so the last overwrite stands. A dictionary's features come last of their kind,
+    and all that are set at one token are set together, from the activation as it then is.
     """
 
-    component: str
+    component: str | Component
     layer: int
     tokens: range
     value: Float[Tensor, "token width"]
     """A row for each token, or one for all. It is as wide as the `units` together."""
     units: Sequence[int] | None = None
-    """Heads or neurons; `None` is the whole activation."""
+    """Heads, neurons or features; `None` is the whole activation."""
     adds: bool = False
 
     @property

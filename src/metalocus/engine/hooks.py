@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,21 @@ from metalocus.backends.devices import per_device, to_device
 from metalocus.backends.edited import Activations, SiteFunction
 from metalocus.engine.edits import Edit, Text
 from metalocus.errors import InputError
+from metalocus.features.features import Features
 
 Numbers = Int[np.ndarray, " token"]
 Write = tuple[Numbers, Int[np.ndarray, " unit"], Float[Tensor, "cell unit_width"]]
 """Some tokens, some units, and a value for each unit of each token."""
+
+
+class Turn(NamedTuple):
+    """Writes to one hook that go in at once. Turns are taken in this order."""
+
+    adds: bool
+    dictionary: str
+    """Empty for the component's own units."""
+    number: int
+    unit_width: int
 
 
 class Hooks:
@@ -36,7 +48,9 @@ class Hooks:
         """The activations of `kept_tokens`, in that order."""
         self._functions: dict[str, list[SiteFunction]] = defaultdict(list)
         self._covered: dict[int | str, Bool[np.ndarray, " token"]] = {}
-        self._writes: dict[str, dict[tuple[bool, int, int], list[Write]]] = defaultdict(partial(defaultdict, list))
+        self._writes: dict[str, dict[tuple[Turn, Features | None], list[Write]]] = defaultdict(
+            partial(defaultdict, list)
+        )
 
     def add(self, text: Text, edits: Sequence[Edit], numbers: Numbers, positions: Numbers) -> None:
         """Edit these tokens, which stand at ascending `positions` of `text`, where its spans and `edits` cover them."""
@@ -51,10 +65,12 @@ class Hooks:
                 continue
             units = np.zeros(1, dtype=np.int64) if edit.units is None else np.asarray(edit.units)
             value = _value_at(edit, positions[first:last]).reshape((last - first) * len(units), -1)
+            write = numbers[first:last], units, value
+            if isinstance(features := edit.component, Features):
+                self._writes[edit.hook][Turn(edit.adds, str(features), 0, 1), features].append(write)
+                continue
             # Each text's first edit of a hook goes in at once, then each one's second, so none of them overlap.
-            self._writes[edit.hook][edit.adds, turns[edit.hook], value.shape[1]].append(
-                (numbers[first:last], units, value)
-            )
+            self._writes[edit.hook][Turn(edit.adds, "", turns[edit.hook], value.shape[1]), None].append(write)
             turns[edit.hook] += 1
 
     def expect(self, present: Numbers) -> None:
@@ -132,14 +148,17 @@ class Hooks:
     def _written(self, hook: str, activation: Activations) -> Activations:
         """An activation is a grid of tokens by units, and each edit fills some of its cells."""
         edited = activation.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        for (adds, _, unit_width), writes in sorted(self._writes[hook].items()):
-            n_units = edited.shape[1] // unit_width
+        for (turn, features), writes in sorted(self._writes[hook].items(), key=lambda item: item[0][0]):
+            n_units = len(features) if features else edited.shape[1] // turn.unit_width
             cells = np.concatenate([(self._rows[at, None] * n_units + units).ravel() for at, units, _ in writes])
             values = torch.cat([value for *_, value in writes]).to(edited)
             if cells.min() < 0:  # tokens that are not present
                 cells, values = cells[cells >= 0], values[to_device(np.flatnonzero(cells >= 0), values.device)]
-            grid, index = edited.view(-1, unit_width), to_device(cells, edited.device)
-            grid.index_add_(0, index, values) if adds else grid.index_copy_(0, index, values)
+            if features is None:
+                grid, index = edited.view(-1, turn.unit_width), to_device(cells, edited.device)
+                grid.index_add_(0, index, values) if turn.adds else grid.index_copy_(0, index, values)
+            elif len(cells):
+                edited = features.written(edited, cells // n_units, cells % n_units, values[:, 0], adds=turn.adds)
         return edited.to(activation.dtype)
 
 

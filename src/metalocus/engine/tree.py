@@ -21,7 +21,7 @@ from metalocus.engine.blocks import MicroBatch, run_blocks
 from metalocus.engine.edits import Edit, Keep, Text, Trial
 from metalocus.engine.hooks import Hooks
 from metalocus.engine.metrics import Metric, Targets, in_pieces
-from metalocus.sites import COMPONENTS, stream_site
+from metalocus.sites import component_of, stream_site
 
 
 class TreePass:
@@ -198,7 +198,7 @@ def _reach(text: Text, edits: Sequence[Edit], n_layers: int) -> _Reach:
         later = first_blocks[edit.tokens.start - start :]
         np.minimum(later, _spreads_from(edit), out=later)
         own = later[: len(edit.tokens)]
-        np.minimum(own, edit.layer + (COMPONENTS[edit.component].stream or 0), out=own)
+        np.minimum(own, edit.layer + (component_of(edit.component).stream or 0), out=own)
     positions = np.arange(start, len(text))
     needed = (first_blocks < n_layers) | (positions >= first_read)
     return _Reach(edits, positions[needed], first_blocks[needed])
@@ -206,4 +206,4 @@ def _reach(text: Text, edits: Sequence[Edit], n_layers: int) -> _Reach:
 
 def _spreads_from(edit: Edit) -> int:
     """The first block whose keys and values the edit changes, and through them the later tokens."""
-    return edit.layer if COMPONENTS[edit.component].seen_by_later_tokens else edit.layer + 1
+    return edit.layer if component_of(edit.component).seen_by_later_tokens else edit.layer + 1

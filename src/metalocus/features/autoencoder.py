@@ -12,6 +12,7 @@ import xxhash
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from metalocus.backends.devices import to_device
 from metalocus.errors import InputError
 from metalocus.sites import COMPONENTS
 
@@ -62,7 +63,7 @@ class Autoencoder:
 
     def encode(self, x: Float[Tensor, "token width"], units: Int[np.ndarray, " unit"] | None) -> Tensor:
         with self._having_encoded(x) as activations:
-            chosen = activations if units is None else activations[:, torch.as_tensor(units, device=activations.device)]
+            chosen = activations if units is None else activations[:, to_device(units, activations.device)]
             return chosen.to(x.device, torch.float32)
 
     def error(self, x: Float[Tensor, "token width"]) -> Float[Tensor, "token width"]:
@@ -92,7 +93,7 @@ class Autoencoder:
         units: Int[np.ndarray, " unit"],
     ) -> Float[Tensor, "token width"]:
         """What these changes of activations add to the reconstruction, before its `scale`."""
-        return (changes * torch.as_tensor(is_set, device=changes.device)) @ self.rows(units, changes.device)
+        return (changes * to_device(is_set, changes.device, changes.dtype)) @ self.rows(units, changes.device)
 
     def _as_trained(self, x: Float[Tensor, "token width"]) -> Float[Tensor, "token width"]:
         """Centring a model's writing weights does no more than take each vector's own mean from it."""
@@ -128,7 +129,7 @@ class Autoencoder:
 
     def _rows_of_weights(self, units: Int[np.ndarray, " unit"]) -> Float[Tensor, "unit width"]:
         weights = self.sae.W_dec.detach()
-        rows = weights[torch.as_tensor(units, device=weights.device)].float()
+        rows = weights[to_device(units, weights.device)].float()
         is_rescaled = getattr(self.sae.cfg, "rescale_acts_by_decoder_norm", False)
         return torch.nn.functional.normalize(rows, dim=1) if is_rescaled else rows
 

@@ -9,6 +9,7 @@ import xxhash
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from metalocus.backends.devices import to_device
 from metalocus.errors import InputError
 
 DEPENDENT = 1e-5  # a direction that sticks out of the others' span by less than this adds nothing to it
@@ -30,7 +31,7 @@ class Directions:
         return x @ (self._on(x.device) if units is None else self.rows(units, x.device)).T
 
     def rows(self, units: Int[np.ndarray, " unit"], device: torch.device) -> Float[Tensor, "unit width"]:
-        return self._on(device)[torch.as_tensor(units, device=device)]
+        return self._on(device)[to_device(units, device)]
 
     def scale(self, x: Float[Tensor, "token width"]) -> Float[Tensor, "token 1"]:
         return x.new_ones(len(x), 1)
@@ -48,8 +49,8 @@ class Directions:
         steps = changes.new_zeros(len(changes), self.width)
         sets, set_of_token = np.unique(is_set, axis=0, return_inverse=True)
         for number, chosen in enumerate(sets):
-            tokens = torch.as_tensor(np.flatnonzero(set_of_token.ravel() == number), device=changes.device)
-            own = changes[tokens][:, torch.as_tensor(np.flatnonzero(chosen), device=changes.device)]
+            tokens = to_device(np.flatnonzero(set_of_token.ravel() == number), changes.device)
+            own = changes[tokens][:, to_device(np.flatnonzero(chosen), changes.device)]
             steps = steps.index_copy(0, tokens, own @ self._dual(tuple(units[chosen].tolist()), changes.device))
         return steps
 

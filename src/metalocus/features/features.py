@@ -9,6 +9,7 @@ import xxhash
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from metalocus.backends.devices import to_device
 from metalocus.errors import InputError, checked_count, warn
 from metalocus.features.autoencoder import FOLDED, NUMBERS_AT_ONCE, Autoencoder
 from metalocus.features.directions import Directions
@@ -183,6 +184,10 @@ class Features(Component):
     def read(self, activation: Tensor, units: Sequence[int] | None, n_units: int) -> Float[Tensor, "token unit"]:
         return self.encode(activation, units)
 
+    def replaced(self, activation: Tensor, unit: int | None, n_units: int, new: Float[Tensor, "token unit"]) -> Tensor:
+        tokens, units = np.indices(new.shape).reshape(2, -1)
+        return self.written(activation, tokens, units + (unit or 0), new.flatten(), adds=False)
+
     def written(
         self,
         activation: Float[Tensor, "token width"],
@@ -201,10 +206,10 @@ class Features(Component):
         cells, device = row * len(units) + column, activation.device
         if not adds:
             cells, from_the_end = np.unique(cells[::-1], return_index=True)
-            values = values[torch.as_tensor(len(values) - 1 - from_the_end, device=values.device)]
+            values = values[to_device(len(values) - 1 - from_the_end, values.device)]
         grid = torch.zeros(len(tokens) * len(units), device=device)
-        grid = grid.index_add(0, torch.as_tensor(cells, device=device), values.to(grid)).view(len(tokens), -1)
-        edited_tokens = torch.as_tensor(tokens, device=device)
+        grid = grid.index_add(0, to_device(cells, device), values.to(grid)).view(len(tokens), -1)
+        edited_tokens = to_device(tokens, device)
         before = activation[edited_tokens]
         if adds:
             step = grid @ self.rows(units, device)
@@ -229,3 +234,8 @@ class Features(Component):
         if not is_whole_number(feature) or not 0 <= feature < len(self):
             raise InputError(f"There is no {self.noun} {feature!r}. Give a whole number from 0 to {len(self) - 1}.")
         return int(feature)
+
+
+def features_of(site: Site) -> Features | None:
+    """The dictionary that a site belongs to, unless it is one of the model's own."""
+    return site.component if isinstance(site.component, Features) else None

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +13,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metalocus.backends.backend import Backend
-from metalocus.sites import COMPONENTS, Site
+from metalocus.sites import Component, Site, component_of
 from metalocus.stats import LEVEL, Effect
 from metalocus.stats.paired import FEWEST_PAIRS
 from metalocus.text.align import Subject
 
 RANDOM_DRAWS = 19  # the fewest that can be beaten at p = 0.05
 NEAR = 2  # blocks either way from a site, in which overlapping controls are sought first
-Place = tuple[str, int, int | None]  # a component, a block and a unit: a site at any position
+Place = tuple[str | Component, int, int | None]  # a component, a block and a unit: a site at any position
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,25 @@ class Coverage:
         return cls(bool(last), bool(differing), position == "all")
 
 
-Kind = tuple[str, int, bool, frozenset[Coverage]]  # a component, a block, whether it is taken whole, and at what tokens
+Kind = tuple[
+    str | Component, int, bool, frozenset[Coverage]
+]  # a component, a block, whether it is taken whole, and at what tokens
 
 
-def is_by_construction(component: str, layer: int, covers: Coverage, n_layers: int) -> bool:
+class Alike(NamedTuple):
+    """Some chosen features, and those that may take their place in a random set, the most alike first."""
+
+    chosen: Sequence[Place]
+    candidates: Sequence[Place]
+
+
+def is_by_construction(component: str | Component, layer: int, covers: Coverage, n_layers: int) -> bool:
     """Whether a site is sure to carry the whole effect, so that it can be neither a finding nor a control.
 
     That is the stream where it is the model's output, where it is still just the tokens that differ, or at all tokens.
     """
-    stream = COMPONENTS[component].stream
-    if stream is None:
+    stream = component_of(component).stream
+    if stream is None or not component_of(component).is_stream:
         return False
     is_output = layer + stream == n_layers and covers.last
     return is_output or (layer == 0 and covers.differing) or covers.everything
@@ -68,6 +78,8 @@ def random_sets(
     rng: np.random.Generator,
     coverage: Mapping[int | str, Coverage],
     layers: Sequence[int] | None = None,
+    *,
+    features: Sequence[Alike] = (),
 ) -> list[list[Site]]:
     """`n` different sets of sites like these, at the same tokens; fewer if the model has no more.
 
@@ -78,8 +90,9 @@ def random_sets(
     Args:
         coverage: Of each of the sites' positions.
         layers: The blocks to draw from; by default all.
+        features: What may take the place of the features among the sites. They stay in their own block.
     """
-    pool = _Pool(backend, sites, coverage, range(backend.n_layers) if layers is None else layers)
+    pool = _Pool(backend, sites, coverage, range(backend.n_layers) if layers is None else layers, features)
     for draws in (pool.disjoint(rng), pool.free(rng, reach=NEAR), pool.free(rng, reach=backend.n_layers)):
         if len(found := list(islice(draws, n))) == n:
             break
@@ -90,22 +103,34 @@ class _Pool:
     """The places to which some sites may be moved. Each draw maps every chosen place to another."""
 
     def __init__(
-        self, backend: Backend, sites: Sequence[Site], coverage: Mapping[int | str, Coverage], layers: Sequence[int]
+        self,
+        backend: Backend,
+        sites: Sequence[Site],
+        coverage: Mapping[int | str, Coverage],
+        layers: Sequence[int],
+        features: Sequence[Alike],
     ) -> None:
-        self.backend, self.layers = backend, layers
+        self.backend, self.layers, self.features = backend, layers, features
         covered: dict[Place, set[Coverage]] = defaultdict(set)
         for site in sites:
             covered[_place(site)].add(coverage[site.position])
         self.chosen = set(covered)
-        self.alike: dict[Kind, list[Place]] = defaultdict(list)
-        """The chosen places, in groups that have the same candidates."""
+        self.alike: dict[Kind | int, list[Place]] = defaultdict(list)
+        """The chosen places, in groups that have the same candidates. A group of features goes by its number."""
+        for number, (chosen, _) in enumerate(features):
+            self.alike[number] = list(chosen)
+            for place in chosen:
+                del covered[place]
         for (component, layer, unit), covers in covered.items():
             self.alike[component, layer, unit is None, frozenset(covers)].append((component, layer, unit))
 
     def disjoint(self, rng: np.random.Generator) -> Iterator[dict[Place, Place]]:
         """Draws that share no place with the chosen ones or each other, the nearest first, until one runs out."""
 
-        def nearest_first(kind: Kind) -> Iterator[Place]:
+        def nearest_first(kind: Kind | int) -> Iterator[Place]:
+            if isinstance(kind, int):
+                yield from self.features[kind].candidates
+                return
             for distance in range(self.backend.n_layers):
                 yield from _shuffled(self._candidates(kind, [distance]), rng)
 
@@ -126,7 +151,7 @@ class _Pool:
             else:
                 n_misses += 1
 
-    def _draw(self, queues: Mapping[Kind, Iterator[Place]], taken: set[Place]) -> dict[Place, Place] | None:
+    def _draw(self, queues: Mapping[Kind | int, Iterator[Place]], taken: set[Place]) -> dict[Place, Place] | None:
         moved: dict[Place, Place] = {}
         for kind, chosen in self.alike.items():
             places = list(islice((place for place in queues[kind] if place not in taken), len(chosen)))
@@ -136,8 +161,10 @@ class _Pool:
             moved.update(zip(chosen, places, strict=True))
         return moved
 
-    def _candidates(self, kind: Kind, distances: Container[int]) -> list[Place]:
+    def _candidates(self, kind: Kind | int, distances: Container[int]) -> Sequence[Place]:
         """The places so many blocks away. One whose effect is settled beforehand is a control only for another such."""
+        if isinstance(kind, int):
+            return self.features[kind].candidates
         component, own, is_whole, covers = kind
 
         def is_settled(layer: int) -> bool:
@@ -155,9 +182,9 @@ class _Pool:
         return [(component, layer, unit) for layer in layers for unit in range(self.backend.n_units(component, layer))]
 
 
-def _is_settled(component: str, layer: int, covers: Coverage, n_layers: int) -> bool:
+def _is_settled(component: str | Component, layer: int, covers: Coverage, n_layers: int) -> bool:
     """True by construction, the bare embedding, or too late for any other token to pass on to the last."""
-    kind = COMPONENTS[component]
+    kind = component_of(component)
     # The first block's queries, keys and values know only their own token, so they differ only where the tokens do.
     is_embedding = layer == 0 and (kind.stream == 0 or (kind.enters_attention and not covers.differing))
     is_too_late = layer == n_layers - 1 and not covers.last and not kind.seen_by_later_tokens

@@ -1,6 +1,5 @@
 """Answering with sites ablated, or steered along a direction, beside the same with random sites or directions."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,13 +17,15 @@ from metalocus.capturing.capture import MAX_NEW_TOKENS
 from metalocus.capturing.edited import edit as edited_model
 from metalocus.capturing.session import Session
 from metalocus.engine.batch import Batch
-from metalocus.engine.edits import ONWARD, Edit, Text, Trial
+from metalocus.engine.edits import Trial
 from metalocus.engine.generation import Answer
 from metalocus.errors import InputError, checked_count, warn
+from metalocus.features.features import features_of
 from metalocus.grading.graders import Grader, checked_grader
 from metalocus.grading.verdicts import Reply, verdicts
-from metalocus.intervene.arguments import checked_direction, checked_sites, session_for
-from metalocus.intervene.controls import RANDOM_DRAWS, random_directions, random_sets
+from metalocus.intervene.arguments import checked_direction, checked_numbers, checked_sites, session_for
+from metalocus.intervene.conditions import Condition, caveats_on_features, conditions
+from metalocus.intervene.controls import RANDOM_DRAWS
 from metalocus.intervene.generate_result import BASELINE, Edits, Intervention, summarise
 from metalocus.intervene.metrics import ENTROPY_OF_LOGITS
 from metalocus.intervene.prompts import Prompts
@@ -33,11 +34,9 @@ from metalocus.questions.prompt import Prompt
 from metalocus.questions.repeats import units_of
 from metalocus.sites import Site
 from metalocus.stats import seeded
-from metalocus.text.align import stretches
 from metalocus.text.thoughts import warn_if_no_thought
 
 NOISE_SAMPLE = 16  # questions on which the rounding of half precision is measured
-Vectors = Mapping[Site, Float[Tensor, " width"]]
 
 
 def ablate(
@@ -98,14 +97,16 @@ def generate(
 
     Args:
         questions: A `Cache`, which brings its prompt and its limit of tokens, or anything that `capture` takes.
-        steer: A vector to add at each `Site`, such as `2 * cache.direction(20)`. Fit it on other questions.
-        ablate: `Site`s to replace, or a circuit.
+        steer: A vector to add at each `Site`, such as `2 * cache.direction(20)`. Fit it on other questions. At a
+            feature, give a number: that multiple of its decoder row is added.
+        ablate: `Site`s to replace, or a circuit. Setting plain directions to `"zero"` projects out their span.
         edit: A function at each `Site`, as `metalocus.edit` takes them. It has no random control, and stands alone.
         how: Replace the ablated sites by their `"mean"` or by `"zero"`.
         reference: The questions to take the mean over; by default, those asked.
         grader: As in `grade`; by default a cache's own, if that has a name.
-        n_random: How often to repeat it all with random sites, and random directions of equal length. Each costs as
-            much as yours; with fewer than 19, the finding can claim nothing.
+        n_random: How often to repeat it all with random sites, and random directions of equal length. A feature
+            gives way to another that fires about as often, and a plain direction to a random one. Each repeat costs
+            as much as yours; with fewer than 19, the finding can claim nothing.
         token_budget: As in `capture`.
 
     Example:
@@ -122,9 +123,8 @@ def generate(
     grader = checked_grader(grader) or (stored.grader if stored else None)
     with session_for(model, made, prompt, token_budget, grader) as session:
         backend = session.backend
-        ablated = checked_sites(backend, ablate, "The sites to ablate")
-        steered = checked_sites(backend, list(steer or ()), "The keys of steer")
-        added = {s: checked_direction((steer or {})[s], _width(backend, s), f"The direction at {s}") for s in steered}
+        ablated = _one_by_one(checked_sites(backend, ablate, "The sites to ablate"))
+        added = _steering(backend, steer or {})
         if edit is not None and (ablated or added):
             raise InputError(
                 "edit= has no random control, so it cannot be judged together with steer= or ablate=. To do those in "
@@ -134,11 +134,14 @@ def generate(
             warn("how= and reference= say how to ablate, and there are no sites to ablate, so they play no part.")
         prompts = Prompts(session, questions, limit)
         session.text.warn_if_thinking()
+        prompts.warn_if_poorly_reconstructed([*ablated, *added])
 
-        unedited = _Edits(prompts, {}, {})
+        unedited, caveats = Condition(prompts, {}, {}), []
         if edit is None:
-            conditions = _conditions(prompts, ablated, added, how, reference, n_random if ablated or added else 0, rng)
-            rows = _answer(session, prompts, {BASELINE: unedited, **dict(enumerate(conditions))}, limit)
+            means_over = _reference(prompts, how, reference) if ablated else None
+            draws = conditions(prompts, ablated, added, means_over, n_random if ablated or added else 0, rng)
+            rows = _answer(session, prompts, {BASELINE: unedited, **dict(enumerate(draws))}, limit)
+            caveats = caveats_on_features(prompts, draws)
         else:
             edited = Session(edited_model(model, edit), session.text.prompt, token_budget)
             after, before = (
@@ -151,9 +154,10 @@ def generate(
     asked = [None if is_custom(grader) else prompts.questions[number] for number in rows["row"]]
     labels = pd.array(verdicts(asked, replies, grader), dtype="boolean")
     rows = rows.assign(answer=[reply.text for reply in replies], known=labels)
-    edits = Edits(ablated, how, steered, list(edit or ()), n_random)
+    edits = Edits(ablated, how, list(added), list(edit or ()), n_random)
     units = units_of(prompts.questions, session.text.prompt)
-    return summarise(rows, prompts.questions, edits, units, seed, noise=noise, grader=grader)
+    result = summarise(rows, prompts.questions, edits, units, seed, noise=noise, grader=grader)
+    return replace(result, caveats=(*result.caveats, *caveats))
 
 
 def _check_options(steer: object, how: object, reference: object) -> None:
@@ -165,73 +169,41 @@ def _check_options(steer: object, how: object, reference: object) -> None:
         warn("reference= gives the questions to take a mean over, so with how='zero' it plays no part.")
 
 
-class _Edits:
-    """Sites that are replaced by vectors, and sites to which vectors are added, in every prompt."""
-
-    def __init__(self, prompts: Prompts, replaced: Vectors, added: Vectors) -> None:
-        self._prompts = prompts
-        # A block's heads or neurons at one position make one edit.
-        self._groups: dict[tuple[Site, bool, bool], dict[Any, Tensor]] = defaultdict(dict)
-        for adds, vectors in ((False, replaced), (True, added)):
-            for site, vector in vectors.items():
-                self._groups[replace(site, unit=None), site.unit is None, adds][site.unit] = vector
-        self.tokens = {position: prompts.at(position) for position in {site.position for site in (*replaced, *added)}}
-        """For each of its positions, each prompt's tokens there."""
-        self._edits: dict[tuple[int, range], Edit] = {}
-
-    def text(self, number: int) -> Text:
-        """Questions get the very same `Edit` for the same tokens, so that they share an edited prefix."""
-        edits = []
-        for group, ((site, is_whole, adds), by_unit) in enumerate(self._groups.items()):
-            for tokens in stretches(self.tokens[site.position][number]):
-                held = range(tokens.start, ONWARD) if site.position in ("last", "all") else tokens
-                if (group, held) not in self._edits:
-                    value, units = torch.cat(list(by_unit.values()))[None], None if is_whole else list(by_unit)
-                    self._edits[group, held] = Edit(site.component, site.layer, held, value, units, adds)
-                edits.append(self._edits[group, held])
-        return self._prompts.text(number, edits=edits)
+def _steering(backend: Backend, steer: Mapping[Site, Any]) -> dict[Site, Float[Tensor, " width"]]:
+    """What is added at each site: a vector, or for a feature a number."""
+    added = {}
+    for site in checked_sites(backend, list(steer), "The keys of steer"):
+        if features_of(site) is None:
+            added[site] = checked_direction(steer[site], backend.width_of(site), f"The direction at {site}")
+        elif site.unit is None or np.prod(np.shape(steer[site])) != 1:
+            raise InputError(
+                f"{site} cannot be steered so. Give single features, each with the multiple of its decoder row that is "
+                "to be added, as in {features[3]: 8.0}."
+            )
+        else:
+            added[site] = torch.tensor(checked_numbers(steer[site], f"The multiple of {site}"), device="cpu")
+    return added
 
 
-def _conditions(
-    prompts: Prompts,
-    ablated: list[Site],
-    added: Vectors,
-    how: str,
-    reference: Any,
-    n_random: int,
-    rng: np.random.Generator,
-) -> list[_Edits]:
-    """The user's edits, and then the same with random sites and directions."""
-    backend, site_sets = prompts.session.backend, [ablated] * (1 + n_random)
-    if ablated:
-        coverage = {position: prompts.coverage(position) for position in {site.position for site in ablated}}
-        site_sets = [ablated, *random_sets(backend, ablated, n_random, rng, coverage)]
-    directions = {
-        site: torch.cat([vector[None], random_directions(vector, n_random, rng)]).to(backend.device)
-        for site, vector in added.items()
-    }
-    values = _replacements(prompts, {site for sites in site_sets for site in sites}, how, reference)
-    return [
-        _Edits(prompts, {site: values[site] for site in sites}, {site: directions[site][draw] for site in added})
-        for draw, sites in enumerate(site_sets)
-    ]
+def _one_by_one(sites: list[Site]) -> list[Site]:
+    """A whole dictionary stands for each of its features."""
+    listed = []
+    for site in sites:
+        features = features_of(site)
+        listed += [each.at(site.position) for each in features] if features and site.unit is None else [site]
+    return list(dict.fromkeys(listed))
 
 
-def _replacements(prompts: Prompts, sites: set[Site], how: str, reference: Any) -> Vectors:
-    backend = prompts.session.backend
-    if how == "zero" or not sites:
-        return {site: torch.zeros(_width(backend, site), device=backend.device) for site in sites}
+def _reference(prompts: Prompts, how: str, reference: Any) -> Prompts | None:
+    """The prompts over which the means are taken, if any are."""
+    if how == "zero":
+        return None
     if reference is None and len(prompts) == 1:
         warn("The mean over one question is its own activation. Pass reference= with others, or how='zero'.")
-    return (prompts if reference is None else Prompts(prompts.session, reference)).means(sites)
+    return prompts if reference is None else Prompts(prompts.session, reference)
 
 
-def _width(backend: Backend, site: Site) -> int:
-    columns = backend.columns(site)
-    return columns.stop - columns.start
-
-
-def _answer(session: Session, prompts: Prompts, conditions: Mapping[int, _Edits], limit: int) -> pd.DataFrame:
+def _answer(session: Session, prompts: Prompts, conditions: Mapping[int, Condition], limit: int) -> pd.DataFrame:
     """A row for each question and each condition, whose key is the row's `draw`."""
     written: list[list[int]] = []
 

@@ -8,6 +8,7 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from metalocus.cache.labels import is_custom
+from metalocus.features.features import features_of
 from metalocus.grading.judge import Judge
 from metalocus.intervene.controls import RANDOM_DRAWS, ControlTest, Standing, few_alternatives
 from metalocus.questions.question import Question
@@ -65,7 +66,14 @@ class Edits:
 
     @property
     def controls(self) -> str:
-        return " and ".join(["sets of sites"] * bool(self.ablated) + ["directions"] * bool(self.steered))
+        kinds = [_kind_of_control(site, "sets of sites") for site in self.ablated]
+        kinds += [_kind_of_control(site, "directions") for site in self.steered]
+        return " and ".join(dict.fromkeys(kinds))
+
+
+def _kind_of_control(site: Site, otherwise: str) -> str:
+    features = features_of(site)
+    return otherwise if features is None else "directions" if features.are_directions else "features"
 
 
 def summarise(

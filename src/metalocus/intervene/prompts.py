@@ -3,21 +3,33 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from metalocus.cache.cache import Cache
-from metalocus.capturing.activations import read_sites, stored_subjects
+from metalocus.capturing.activations import read_sites, stored_subjects, warn_if_poorly_reconstructed
 from metalocus.capturing.session import Session
 from metalocus.engine.edits import Edit, Text
 from metalocus.errors import InputError
+from metalocus.features.features import Features, features_of
 from metalocus.intervene.controls import Coverage
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import row_name
-from metalocus.sites import Site
+from metalocus.sites import Site, base_of
 from metalocus.text.align import Subject, subjects
+
+
+class Moments(NamedTuple):
+    """Means over some tokens, for each of a site's numbers."""
+
+    firing: Float[Tensor, " width"]
+    """The share of the tokens at which it is not zero."""
+    mean: Float[Tensor, " width"]
+    square: Float[Tensor, " width"]
 
 
 class Prompts:
@@ -27,6 +39,7 @@ class Prompts:
         self.session, self._cache = session, questions if isinstance(questions, Cache) else None
         self.questions = as_questions(questions if self._cache is None else self._cache.questions)
         self.tokens = session.text.encode(self.questions, room=room)
+        self._moments: dict[Site, Float[Tensor, "3 width"]] = {}
 
     def __len__(self) -> int:
         return len(self.questions)
@@ -58,11 +71,34 @@ class Prompts:
         subject = self.subjects[number]
         return Text(self.tokens[number], edits, kept, subject=range(subject.start, subject.stop))
 
-    def means(self, sites: Collection[Site]) -> dict[Site, Float[Tensor, " width"]]:
-        """Each site's mean activation, over every token that its position names in every question."""
-        counts = {position: sum(map(len, self.at(position))) for position in {site.position for site in sites}}
-        totals: dict[Site, Any] = dict.fromkeys((replace(site, unit=None) for site in sites), 0.0)
-        for _, by_site in read_sites(self.session, self.tokens, self.subjects, list(totals)):
-            totals = {whole: total + by_site[whole].sum(0) for whole, total in totals.items()}
-        columns = self.session.backend.columns
-        return {site: totals[replace(site, unit=None)][columns(site)] / counts[site.position] for site in sites}
+    def moments(self, sites: Collection[Site]) -> dict[Site, Moments]:
+        """Each site's, over every token that its position names in every question."""
+        self._measure({replace(site, unit=None) for site in sites}.difference(self._moments))
+        backend, found = self.session.backend, {}
+        for site in sites:
+            whole, n_units = self._moments[replace(site, unit=None)], backend.n_units(site.component, site.layer)
+            found[site] = Moments(*(whole if site.unit is None else whole.view(3, n_units, -1)[:, site.unit]))
+        return found
+
+    def firing(self, features: Features, position: int | str) -> Float[np.ndarray, " feature"]:
+        whole = Site(features, features.layer, position=position)
+        return self.moments([whole])[whole].firing.cpu().numpy()
+
+    def warn_if_poorly_reconstructed(self, sites: Collection[Site]) -> None:
+        if wholes := {replace(site, unit=None) for site in sites if features_of(site)}:
+            uses = [(features_of(site), self.at(site.position)) for site in wholes]
+            warn_if_poorly_reconstructed(self.session, self.tokens, self.subjects, uses)
+
+    def _measure(self, wholes: Collection[Site]) -> None:
+        """A dictionary's features are read a few tokens at a time, since they may be very many."""
+        if not wholes:
+            return
+        bases = {whole: replace(whole, component=base_of(whole.component)) for whole in wholes}
+        counts = {whole: sum(map(len, self.at(whole.position))) for whole in wholes}
+        totals: dict[Site, Any] = dict.fromkeys(wholes, 0.0)
+        for _, by_site in read_sites(self.session, self.tokens, self.subjects, list(set(bases.values()))):
+            for whole, base in bases.items():
+                features = features_of(whole)
+                for chunk in features.encode_in_chunks(by_site[base]) if features else [by_site[base]]:
+                    totals[whole] += torch.stack([(chunk != 0).float().sum(0), chunk.sum(0), chunk.square().sum(0)])
+        self._moments |= {whole: total / counts[whole] for whole, total in totals.items()}
