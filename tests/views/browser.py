@@ -15,7 +15,7 @@ NAMES = ("<s>real", "&lt;fake")
 COLLISIONS = """() => [...document.querySelectorAll('.js-plotly-plot')].flatMap(plot => {
   const texts = plot.querySelectorAll('.annotation-text, .legendtext, [class$=title] text, [class$=tick] text, .cbaxis text');
   const boxes = [...texts].filter(t => t.textContent.trim()).map(t => [t, t.getBoundingClientRect()]);
-  const slanted = t => /rotate\\(-?(30|45|60)/.test(t.getAttribute('transform')), all = plot.getBoundingClientRect();
+  const slanted = t => /rotate\\(-?(30|45|60)/.test(t.getAttribute('transform')), all = plot.querySelector('svg').getBoundingClientRect();
   const meet = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 2 && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 4;
   return boxes.flatMap(([t, a], i) => [
     ...(a.left < all.left - 2 || a.right > all.right + 2 || a.top < all.top - 2 || a.bottom > all.bottom + 2 ? [[t.textContent]] : []),
@@ -47,7 +47,7 @@ def opened(url, width=1280, height=800):
 
 
 def wait_for_views(page, plots, head_views=0):
-    page.wait_for_function(f"document.querySelectorAll('.js-plotly-plot .cartesianlayer').length >= {plots}")
+    page.wait_for_function(f"document.querySelectorAll('.plot .cartesianlayer').length >= {plots}")
     page.wait_for_function(f"document.querySelectorAll('.circuits-vis canvas').length >= {head_views}")
 
 

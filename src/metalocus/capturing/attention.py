@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,18 +17,15 @@ from metalocus.console import Sentence
 from metalocus.engine.attention import attention_mass
 from metalocus.engine.edits import Text
 from metalocus.errors import InputError, NotTestableError
-from metalocus.files import checked_path, write_atomically
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
 from metalocus.sites import COMPONENTS, Site, checked_index
 from metalocus.text.ids import as_ids
 from metalocus.text.render import Tokens
-from metalocus.views.attention import Folded, HeadPicker, last_token_figure
-from metalocus.views.display import page_html
-from metalocus.views.export import COLUMN
+from metalocus.views.attention import Folded, HeadPicker, head_name, last_token_figure, pattern_figure
 from metalocus.views.parts import Chart, View
-from metalocus.views.result import FILE_KINDS, Shown
+from metalocus.views.result import Shown
 
 Head = tuple[int, int]
 CHOSEN = 4
@@ -66,22 +62,25 @@ class Attention(Shown):
         frame = pd.DataFrame(rows, columns=["question", "layer", "head", "position", "token", "attention"])
         return frame if self.versus is None else pd.concat([frame, self.versus.frame], ignore_index=True)
 
-    def plot(self) -> Figure:
-        return last_token_figure(self.folded())
-
-    def save(self, path: str | Path, *, width: float = COLUMN) -> None:  # type: ignore[override]
-        """As for any result, except that a name with another ending gets HTML."""
-        if checked_path(path).suffix.lower().removeprefix(".") in FILE_KINDS:
-            return super().save(path, width=width)
-        return write_atomically(checked_path(path), page_html(self.question, self.html()).encode())
+    def plot(self, head: Site | Head | str | None = None) -> Figure:
+        """Where each head looks from the last token or, given one such as `"L22H3"`, that head's whole pattern."""
+        sides = self.folded()
+        if head is None:
+            return last_token_figure(sides)
+        name = "L{}H{}".format(*head) if isinstance(head, tuple | list) and len(head) == 2 else str(head)
+        shown = {head_name(own): own for own in sides[0].heads}
+        if name not in shown:
+            raise InputError(f"The head {head!r} is not among those shown. Choose from {', '.join(shown)}.")
+        return pattern_figure(sides, shown[name])
 
     @property
     def finding(self) -> str:  # type: ignore[override]
         side = self.folded()[0]
         targets = ", ".join(
-            f"{head} to “{side.tokens[row[-1].argmax()]}”" for head, row in zip(side.heads, side.patterns, strict=True)
+            f"{head_name(head)} to “{side.tokens[row[-1].argmax()]}”"
+            for head, row in zip(side.heads, side.patterns, strict=True)
         )
-        return Sentence(f"On “{self.question}”, the last token attends most, in each head (block.head): {targets}.")
+        return Sentence(f"On “{self.question}”, the last token attends most, in each head: {targets}.")
 
     def view(self) -> View:
         return View(self.finding, [Chart.of(self.name, self.plot(), HeadPicker.of(self.folded()))])

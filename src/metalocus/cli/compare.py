@@ -9,16 +9,19 @@ from typer import Argument, Option
 
 def compare(
     folders: Annotated[list[Path], Argument(help="Runs or caches. The first is the reference.")],
-    out: Annotated[Path, Option(help="The file to write.")] = Path("comparison.html"),
+    out: Annotated[Path, Option(help="The file to write: a page, a figure or a table, by its ending.")] = Path(
+        "comparison.html"
+    ),
 ) -> None:
     """Set several runs on one axis of relative depth."""
-    from metalocus.files import write_atomically
     from metalocus.study.compare import compare
     from metalocus.study.folder import open_run
-    from metalocus.views.display import page_html
+    from metalocus.views.export import file_kind
+    from metalocus.views.result import FILE_KINDS
 
+    file_kind(out, FILE_KINDS)
     names = [path.parent.name if path.name == "cache" else path.name for path in map(Path.resolve, folders)]
     names = names if len(set(names)) == len(names) else list(map(str, folders))
     comparison = compare({name: open_run(folder)[0] for name, folder in zip(names, folders, strict=True)})
-    write_atomically(out, page_html(", ".join(names), comparison.html()).encode())
+    comparison.save(out)
     typer.echo(f"{comparison}\n\nWrote {out}.")

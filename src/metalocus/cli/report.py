@@ -13,7 +13,9 @@ def report(
 ) -> None:
     """Remake a run's report, without the model."""
     from metalocus.study.run import reopen_study
+    from metalocus.views.export import file_kind
 
     out = out or folder / "report.html"
+    file_kind(out, ["html"])
     reopen_study(folder).write_page(out)
     typer.echo(f"Wrote {out}.")

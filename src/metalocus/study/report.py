@@ -20,6 +20,7 @@ from metalocus.study.experiments import Observations, observe
 from metalocus.study.page import methods_table, report_html
 from metalocus.study.replay import Replay, intervene
 from metalocus.study.verdicts import Claim, judge
+from metalocus.views.export import file_kind
 from metalocus.views.result import Shown
 from metalocus.workers import Workers
 
@@ -37,6 +38,7 @@ def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = No
     """
     checked_cache(cache)
     path, seed = checked_path(path), checked_count(seed, "seed", least=0)
+    file_kind(path, ["html"])
     if model is None and pairs is not None:
         raise InputError("Patching those pairs needs the model. Pass model= too.")
     if model is None:

@@ -1,6 +1,8 @@
-"""Attention of a few heads on one or two questions: a Plotly heatmap, and circuitsvis's head view."""
+"""Attention of a few heads on one or two questions: the last token's, and each head's whole pattern."""
 
 import gzip
+import html
+import json
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +11,21 @@ import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
 
-from metalocus.views.style import SEQUENTIAL, axes, heatmap, literal, named_ticks, panels
+from metalocus.views.style import (
+    LABEL_PITCH,
+    MOST_LABELS,
+    SEQUENTIAL,
+    axes,
+    every_tick,
+    heatmap,
+    label_room,
+    literal,
+    name_columns,
+    panels,
+    token_label,
+)
+
+MOST_IN_TEXT = 32  # heads that circuitsvis's view shows together
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,7 @@ class Folded:
     question: str
     tokens: list[str]
     heads: list[str]
+    """Each as `block.head`, as a run's folder stores it. A reader sees its `head_name`."""
     patterns: Float[np.ndarray, "head pos pos"]
 
     @classmethod
@@ -49,45 +66,89 @@ class HeadPicker:
     @property
     def labels(self) -> dict[str, str]:
         places = sorted(tuple(map(int, head.split("."))) for head in self.sides[0].heads)
-        return {f"{layer}.{head}": f"block {layer}, head {head}" for layer, head in places}
+        return {f"{layer}.{head}": head_name(f"{layer}.{head}") for layer, head in places}
+
+    @property
+    def has_text_view(self) -> bool:
+        """Whether the heads are few enough for circuitsvis's view, which colours the text itself."""
+        return len(self.sides[0].heads) <= MOST_IN_TEXT
 
     def props(self) -> dict[str, object]:
-        """Each weight is a byte, on a square-root scale so that small ones keep their detail."""
+        heads = self.sides[0].heads
+        return {"heads": heads, "names": list(map(head_name, heads)), "sides": list(map(_side_props, self.sides))}
 
-        def packed(patterns: np.ndarray) -> str:
-            return b64encode(
-                gzip.compress(np.round(255 * np.sqrt(patterns)).astype(np.uint8).tobytes(), mtime=0)
-            ).decode()
 
-        sides = [{"tokens": side.tokens, "packed": packed(side.patterns)} for side in self.sides]
-        return {"heads": self.sides[0].heads, "sides": sides}
+def head_name(head: str) -> str:
+    """`22.3` as `L22H3`."""
+    return "L{}H{}".format(*head.split("."))
+
+
+def pattern_figure(sides: Sequence[Folded], head: str) -> go.Figure:
+    """One head's whole pattern on each question. Each row's token attends to the columns."""
+    n_rows = max(len(side.tokens) for side in sides)
+    rows_height = max(200, (LABEL_PITCH + 2) * n_rows) if n_rows <= MOST_LABELS else 700
+    titles = [f"{head_name(head)} · {_title(side)}" for side in sides]
+    figure = panels(titles, least_heights=[rows_height], horizontal_spacing=0.25)
+    for col, side in enumerate(sides, 1):
+        labels = list(map(token_label, side.tokens))
+        places = list(range(len(labels)))
+        heatmap(
+            figure,
+            {"colorscale": SEQUENTIAL, "cmin": 0, "cmax": 1},
+            col=col,
+            bar={"title": {"text": "Attention", "side": "right", "font_size": 13}, "dtick": 0.5},
+            x=places,
+            y=places,
+            z=side.patterns[side.heads.index(head)],
+            hovertemplate="from %{y}<br>to %{x}<br>%{z:.2f}<extra></extra>",
+        )
+        figure.update_yaxes(**every_tick(labels, range=[len(labels) - 0.5, -0.5]), col=col)
+        name_columns(figure, labels, col=col)
+        axes(figure, "To (key)", "From (query)", col)
+    return _with_height(figure, rows_height)
 
 
 def last_token_figure(sides: Sequence[Folded]) -> go.Figure:
-    titles = [literal(side.question if len(side.question) <= 70 else side.question[:69] + "…") for side in sides]
-    rows_height = 24 * len(sides[0].heads)
-    figure = panels(
-        titles, height=240 + rows_height, least_heights=[rows_height], shared_yaxes=True, horizontal_spacing=0.09
-    )
+    """Heads by tokens: where each head looks from the prompt's last token."""
+    rows_height = max(60, 22 * len(sides[0].heads))
+    figure = panels(list(map(_title, sides)), least_heights=[rows_height], shared_yaxes=True, horizontal_spacing=0.09)
     most = max(float(side.patterns[:, -1].max()) for side in sides)
     for col, side in enumerate(sides, 1):
-        labels, weights = list(map(literal, side.tokens)), side.patterns[:, -1]
+        labels, names = list(map(token_label, side.tokens)), list(map(head_name, side.heads))
         heatmap(
             figure,
             {"colorscale": SEQUENTIAL, "cmin": 0, "cmax": most},
             col=col,
             bar={"nticks": 3},
-            z=weights,
+            z=side.patterns[:, -1],
             x=list(range(len(labels))),
-            y=[f"head {name}" for name in side.heads],
-            customdata=[[name] * len(labels) for name in side.heads],
-            hovertext=[
-                [f"{label}<br>{weight:.3f}" for label, weight in zip(labels, row, strict=True)] for row in weights
-            ],
-            hoverinfo="text+y",
-            xgap=1,
-            ygap=1,
+            y=list(range(len(names))),
+            customdata=[[head] * len(labels) for head in side.heads],
+            hovertemplate="%{y}<br>to %{x}<br>%{z:.3f}<extra></extra>",
         )
-        figure.update_xaxes(**named_ticks(labels, tickangle=-60), col=col)
+        figure.update_yaxes(**every_tick(names, range=[len(names) - 0.5, -0.5]), col=col)
+        name_columns(figure, labels, col=col)
         axes(figure, "Attention from the last token", "", col)
-    return figure.update_yaxes(autorange="reversed")
+    return _with_height(figure, rows_height)
+
+
+def _title(side: Folded) -> str:
+    return literal(side.question if len(side.question) <= 70 else side.question[:69] + "…")
+
+
+def _with_height(figure: go.Figure, rows_height: int) -> go.Figure:
+    below = 50 + max(label_room(axis.to_plotly_json()) for axis in figure.select_xaxes())
+    return figure.update_layout(height=figure.layout.margin.t + rows_height + below, margin_b=below)
+
+
+def _side_props(side: Folded) -> dict[str, object]:
+    """A figure for the page to fill with any head's weights.
+
+    Each weight is a byte, on a square-root scale so that small ones keep their detail.
+    """
+    weights = np.round(255 * np.sqrt(side.patterns)).astype(np.uint8)
+    return {
+        "figure": json.loads(pattern_figure([side], side.heads[0]).update_traces(z=None).to_json()),
+        "tokens": list(map(html.escape, side.tokens)),  # circuitsvis reads them as HTML
+        "packed": b64encode(gzip.compress(weights.tobytes(), mtime=0)).decode(),
+    }

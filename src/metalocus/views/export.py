@@ -1,23 +1,39 @@
 """A figure or a table as the bytes of a file."""
 
+import asyncio
 import json
 import re
+import struct
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 from plotly.graph_objects import Figure
 
-from metalocus.errors import MetalocusError
+from metalocus.errors import InputError, MetalocusError
 from metalocus.files import parquet_bytes
-from metalocus.views.layouts import stacked
+from metalocus.views.layouts import PIXELS_AN_INCH, for_paper
 
 IMAGES = ("pdf", "svg", "png")
 COLUMN = 3.3  # inches
-PIXELS_AN_INCH = 117  # at which the figures' 13-pixel text is 8 points
 DOTS_AN_INCH = {"png": 300, "svg": 96, "pdf": 96}
-PANEL_HEIGHT, ALL_PANELS = 160, 420  # pixels; so that four panels and their legend fit a page
+VECTOR_SCRIPTS = [Path(__file__).parent / "templates" / name for name in ("vector.js", "kaleido.js")]
 FORMULA = r"^(?=\s*[=+\-@＝＋－＠]|[\t\r])"  # where a spreadsheet would start to compute
+
+
+def file_kind(path: Path, kinds: Sequence[str]) -> str:
+    """Which of `kinds` a file's name asks for. A name with no ending is a page's."""
+    ending = path.suffix.lower().removeprefix(".")
+    kind = "html" if ending in ("", "htm") else ending
+    if kind not in kinds:
+        raise InputError(
+            f"Cannot save as {path.name!r}. End the name in {'one of ' * (len(kinds) > 1)}.{', .'.join(kinds)}."
+        )
+    return kind
 
 
 def image_bytes(figure: Figure, kind: str, inches: float) -> bytes:
@@ -25,17 +41,20 @@ def image_bytes(figure: Figure, kind: str, inches: float) -> bytes:
     from kaleido.errors import BrowserClosedError, BrowserFailedError, ChromeNotFoundError
 
     drawn, width = json.loads(figure.to_json()), round(inches * PIXELS_AN_INCH)
-    if width < drawn["layout"]["meta"]["least_width"]:
-        drawn["layout"] = stacked(drawn, min(PANEL_HEIGHT, ALL_PANELS // drawn["layout"]["meta"]["panels"]))
-    options = {"format": kind, "width": width, "height": round(drawn["layout"]["height"])}
+    drawn["layout"] = for_paper(drawn, width)
+    scale = DOTS_AN_INCH[kind] / PIXELS_AN_INCH
+    options: Any = {"format": kind, "width": width, "height": round(drawn["layout"]["height"]), "scale": scale}
+    page = kaleido.PageGenerator(mathjax=False, others=[script.as_uri() for script in VECTOR_SCRIPTS])
     try:
-        scale = DOTS_AN_INCH[kind] / PIXELS_AN_INCH
-        return kaleido.calc_fig_sync(drawn, options | {"scale": scale}, kopts={"mathjax": False})
+        # A notebook's thread has an event loop already, and `calc_fig_sync` ignores our page if the user runs a server.
+        with ThreadPoolExecutor(1) as thread:
+            data = thread.submit(asyncio.run, kaleido.calc_fig(drawn, options, kopts={"page_generator": page})).result()
     except (ChromeNotFoundError, BrowserFailedError, BrowserClosedError, FileNotFoundError) as error:
         raise MetalocusError(
             f"A .{kind} file is drawn by Chrome or Chromium, and none could be started. Install one, as with "
             "`plotly_get_chrome` or `apt install chromium`, or set BROWSER_PATH. Or save as .html, which needs none."
         ) from error
+    return _with_resolution(data) if kind == "png" else data
 
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
@@ -49,6 +68,13 @@ def exact_bytes(frame: pd.DataFrame) -> bytes:
     """Parquet. A column of `Site`s, or of both numbers and words as positions can be, becomes text."""
     mixed = [name for name in frame if pd.api.types.infer_dtype(frame[name]) in ("mixed", "mixed-integer")]
     return parquet_bytes(pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")), preserve_index=False))
+
+
+def _with_resolution(png: bytes) -> bytes:
+    """With its dots an inch recorded, so that LaTeX and Word give it the size that was asked for."""
+    after_header, dots_a_metre = 33, round(DOTS_AN_INCH["png"] / 0.0254)
+    chunk = struct.pack(">4sIIB", b"pHYs", dots_a_metre, dots_a_metre, 1)
+    return png[:after_header] + struct.pack(">I13sI", 9, chunk, zlib.crc32(chunk)) + png[after_header:]
 
 
 def _as_text(value: Any) -> Any:

@@ -1,22 +1,45 @@
-"""A figure's panels one above the other, for a phone or a paper's column."""
+"""A figure laid out for a narrow place: a phone, or a paper's column."""
 
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
-from metalocus.views.style import CHARACTER, TITLE_LINE, n_lines, wrapped
+from metalocus.errors import warn
+from metalocus.views.style import CHARACTER, LABEL_PITCH, LABEL_SIZE, TITLE_LINE, label_room, n_lines, wrapped
 
 Json = dict[str, Any]
 TITLE_WIDTH, AXIS_TITLE_WIDTH = 34, 42  # characters
 TICKS, AXIS_TITLE_LINE, LEGEND_ROW = 26, 17, 20  # pixels
+PANEL_HEIGHT, ALL_PANELS = 160, 420  # pixels in a file; so that four panels and their legend fit a page
+PIXELS_AN_INCH = 117  # at which the figures' 13-pixel text is 8 points
+SMALLEST_POINTS = 4.5
 
 
-def stacked(figure: Json, panel_height: int) -> Json:
-    """The layout for a width of 340 pixels or more. Room for every title, tick and legend row is counted out."""
+def for_paper(figure: Json, width: int) -> Json:
+    """The layout for a file of that many pixels. A page scrolls to show every label, where a file shrinks them."""
+    about = figure["layout"]["meta"]
+    if width >= about["least_width"]:
+        return figure["layout"]
+    layout = stacked(figure, min(PANEL_HEIGHT, ALL_PANELS // about["panels"]), tallest=width)
+    plotted = {"x": width - about["beside"], "y": layout["height"] - layout["margin"]["t"] - layout["margin"]["b"]}
+    sizes = [LABEL_SIZE]
+    for name, axis in layout.items():
+        if name[1:5] == "axis" and "labelalias" in axis and axis.get("dtick") == 1:
+            low, high = axis["domain"]
+            pitch = plotted[name[0]] * (high - low) / len(axis["labelalias"])
+            sizes.append(LABEL_SIZE * min(1, pitch / LABEL_PITCH))
+            axis["tickfont"] = {"size": sizes[-1]}
+    if (points := 72 * min(sizes) / PIXELS_AN_INCH) < SMALLEST_POINTS:
+        warn(f"To fit every label, this figure sets them in {points:.1f}-point type. Pass a larger width= to save.")
+    return layout
+
+
+def stacked(figure: Json, panel_height: int, tallest: float = np.inf) -> Json:
+    """One panel above the other, for 340 pixels or more. Room for every title, tick and legend row is counted out."""
     layout = deepcopy(figure["layout"])
     about = layout["meta"]
-    heights = np.resize(np.maximum(panel_height, about["least_heights"]), about["panels"]).tolist()
+    heights = np.resize(np.clip(about["least_heights"], panel_height, tallest), about["panels"]).tolist()
     suffixes = ["" if number == 1 else str(number) for number in range(1, about["panels"] + 1)]
     tops, bottom = [], 0.0
     for suffix, title, height in zip(suffixes, layout["annotations"], heights, strict=False):
@@ -60,6 +83,5 @@ def _label(axis: Json, shared_with: Json, width: int) -> None:
 
 
 def _room_below(axis: Json) -> float:
-    longest = max(map(len, axis.get("labelalias", {}).values()), default=0)
-    slanted = 0.85 * CHARACTER * min(longest, 22) if axis.get("tickangle") else 0
+    slanted = abs(np.sin(np.radians(axis.get("tickangle", 0)))) * label_room(axis)
     return TICKS + slanted + AXIS_TITLE_LINE * n_lines(axis["title"]["text"]) + 8

@@ -43,4 +43,6 @@ class View:
 
     @property
     def libraries(self) -> list[str]:
-        return ["plotly"] * bool(self.charts) + ["circuitsvis"] * any(chart.picker for chart in self.charts)
+        return ["plotly"] * bool(self.charts) + ["circuitsvis"] * any(
+            chart.picker and chart.picker.has_text_view for chart in self.charts
+        )

@@ -15,7 +15,7 @@ from metalocus.console import Sentence, printable
 from metalocus.errors import InputError
 from metalocus.files import checked_path, write_atomically
 from metalocus.views.display import page_html, view_html
-from metalocus.views.export import COLUMN, IMAGES, csv_bytes, exact_bytes, image_bytes
+from metalocus.views.export import COLUMN, IMAGES, csv_bytes, exact_bytes, file_kind, image_bytes
 from metalocus.views.parts import Chart, View
 
 FILE_KINDS = (*IMAGES, "html", "csv", "parquet")
@@ -39,9 +39,7 @@ class Shown:
             plot_options: For `plot`, such as `layer=20`.
         """
         path = checked_path(path)
-        kind = path.suffix.lower().removeprefix(".")
-        if kind not in FILE_KINDS:
-            raise InputError(f"Cannot save as {path.name!r}. End the name in one of .{', .'.join(FILE_KINDS)}.")
+        kind = file_kind(path, FILE_KINDS)
         if not isinstance(width, Real) or not 3 <= float(width) <= 20:
             raise InputError(f"width must be from 3 to 20 inches, not {width!r}.")
         if kind in IMAGES:

@@ -22,6 +22,9 @@ CHARACTER, TITLE_LINE = 6.6, 18  # pixels
 BAR_LABELS = {"autorange": "reversed", "tickfont_size": 11, "dtick": 1}
 LOG = {"type": "log", "tickformat": ",~r", "nticks": 4}  # with more, the labels of 7, 8 and 9 meet
 LONGEST_TICK = 22  # characters
+LABEL_SIZE, LABEL_PITCH = 11, 12  # pixels: the type of an axis that names every place, and the room for each name
+MOST_LABELS = 200  # on such an axis; of more, a zoom shows the rest
+BESIDE = 110  # pixels across that a panel's axis title, ticks and colour bar take
 _AXIS = {
     "showgrid": False,
     "zeroline": False,
@@ -81,7 +84,13 @@ def panels(
         margin={"l": 60, "r": 20, "t": 26 + TITLE_LINE * max(map(n_lines, titles[:cols])), "b": 50},
         legend=legend | {"tracegroupgap": 0},
         hoverlabel={"align": "left", "bgcolor": "white", "font_color": INK},
-        meta={"panels": len(titles), "least_width": least_width, "least_heights": list(least_heights)},
+        meta={
+            "panels": len(titles),
+            "least_width": least_width,
+            "least_heights": list(least_heights),
+            "narrowest": 0,
+            "beside": BESIDE,
+        },
     )
 
 
@@ -101,6 +110,38 @@ def named_ticks(labels: Sequence[str], **more: Any) -> dict[str, Any]:
     plain = [html.unescape(label) for label in labels]
     short = [literal(text if len(text) <= LONGEST_TICK else text[: LONGEST_TICK - 1] + "…") for text in plain]
     return {"type": "category", "categoryarray": places, "labelalias": dict(zip(places, short, strict=True))} | more
+
+
+def every_tick(labels: Sequence[str], **more: Any) -> dict[str, Any]:
+    """As `named_ticks`, with none left out."""
+    return named_ticks(labels, **more) | (
+        {"dtick": 1, "tickfont_size": LABEL_SIZE} if len(labels) <= MOST_LABELS else {}
+    )
+
+
+def name_columns(figure: go.Figure, labels: Sequence[str], **place: int) -> None:
+    """Give each column its upright label. Below the width that they need, a page scrolls and a file shrinks them.
+
+    Name the rows first, since their labels take some of that width.
+    """
+    figure.update_xaxes(**every_tick(labels, tickangle=-90, range=[-0.5, len(labels) - 0.5]), **place)
+    if len(labels) <= MOST_LABELS:
+        about = figure.layout.meta
+        beside = BESIDE + max(label_room(axis.to_plotly_json()) for axis in figure.select_yaxes())
+        narrowest = max(about["narrowest"], beside + LABEL_PITCH * len(labels))
+        n_columns = len({axis.domain for axis in figure.select_xaxes()})
+        least_width = max(about["least_width"], n_columns * narrowest)
+        figure.layout.meta = about | {"beside": beside, "narrowest": narrowest, "least_width": least_width}
+
+
+def label_room(axis: dict[str, Any]) -> float:
+    """About how many pixels the longest of an axis's names takes."""
+    return 0.85 * CHARACTER * max((len(html.unescape(name)) for name in axis.get("labelalias", {}).values()), default=0)
+
+
+def token_label(token: str) -> str:
+    """A token as `literal` text, which can be seen even if it is all spaces."""
+    return literal(token if token.strip(" ") else token.replace(" ", "␣"))
 
 
 def axes(figure: go.Figure, x: str, y: str, col: int = 1, row: int = 1) -> None:

@@ -84,8 +84,6 @@ def trace_figure(
         hovertext=about.fillna("").to_numpy().tolist(),
         customdata=heads.fillna("").to_numpy().tolist() if component.attends else None,
         hoverinfo="text",
-        xgap=1,
-        ygap=1,
     )
     figure.update_traces(hoverongaps=bool(cells["few_pairs"].any()))
     marks = [

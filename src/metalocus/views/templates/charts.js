@@ -32,20 +32,27 @@ async function plot(box, figure, filename) {
   box.style.minHeight = `${layoutAt(widthOfBox()).height}px`;
   const Plotly = await library("plotly");
   let shown;
+  const withRoom = width => Math.max(width, shown.meta.narrowest);  // a figure whose labels need more scrolls
 
   function draw(width = widthOfBox(), data = structuredClone(figure().data)) {
     shown = layoutAt(width);
     box.style.minHeight = `${shown.height}px`;
-    return Plotly.react(box, data, {...structuredClone(shown), width}, config());
+    return Plotly.react(box, data, {...structuredClone(shown), width: withRoom(width)}, config());
   }
-  const fit = width => shown !== layoutAt(width) ? draw(width) : width !== box.layout.width && Plotly.relayout(box, {width});
+  const fit = width => shown !== layoutAt(width) ? draw(width)
+    : withRoom(width) !== box.layout.width && Plotly.relayout(box, {width: withRoom(width)});
   // Plotly's own reset forgets the first ranges when a figure is drawn again.
   const unzoom = () => draw(widthOfBox(), box.data);
+  async function save() {
+    const svg = await Plotly.toImage(box, {format: "svg", imageDataOnly: true, width: null, height: null});
+    saveFile(`${filename()}.svg`, new Blob([await withoutBitmaps(svg)], {type: "image/svg+xml"}));
+  }
+  const camera = {name: "Download plot as SVG", icon: Plotly.Icons.camera, click: save};
   const zoomButtons = ["zoom2d", "pan2d", {name: "Undo the zoom", icon: Plotly.Icons.home, click: unzoom}];
   const config = () => ({
     displaylogo: false, typesetMath: false, showTips: false, doubleClick: false, doubleClickDelay: DOUBLE_CLICK,
-    displayModeBar: true, modeBarButtons: [["toImage", ...matchMedia("(any-pointer: fine)").matches ? zoomButtons : []]],
-    toImageButtonOptions: {format: "svg", filename: filename()},
+    displayModeBar: true, modeBarButtons: [[camera, ...matchMedia("(any-pointer: fine)").matches ? zoomButtons : []]],
+    toImageButtonOptions: {filename: filename()},
   });
 
   await new Promise(drawn => drawInTurn(box, () => draw().then(drawn)));
@@ -72,20 +79,24 @@ function fitHover(box) {
   layer.setAttribute("transform", `translate(${shift(label.x, label.width, width)} ${shift(label.y, label.height, height)}) scale(${scale})`);
 }
 
-async function heads(root, box, {heads, sides}) {
+async function heads(root, box, {heads, names, sides}) {
   const choice = root.querySelector(".head"), places = root.querySelectorAll(".pattern");
-  const vis = await library("circuitsvis");
+  const chosen = () => heads.indexOf(choice.value);
   const weights = await Promise.all(sides.map(async side => new Uint8Array(await inflated(side.packed).arrayBuffer())));
+  function patternOf(side, head) {
+    const {tokens} = sides[side], n = tokens.length;
+    return tokens.map((_, row) => tokens.map((_, key) => (weights[side][(head * n + row) * n + key] / 255) ** 2));
+  }
+  const redraws = sides.map(({figure: {data: [cells], layout}}, side) => {
+    function figure() {
+      layout.annotations[0].text = names[chosen()];
+      return {data: [{...cells, z: patternOf(side, chosen())}], layout, stacked: layout};
+    }
+    return plot(places[side], figure, () => `attention-${names[chosen()]}-${side + 1}`);
+  });
   function open() {
     root.querySelector(".absent").textContent = "";
-    sides.forEach(({tokens}, side) => {
-      const n = tokens.length, start = heads.indexOf(choice.value) * n * n;
-      const weight = at => Number(((weights[side][start + at] / 255) ** 2).toFixed(3));
-      const attention = tokens.map((_, row) => tokens.map((_, key) => weight(row * n + key)));
-      places[side].replaceChildren();
-      const view = add(places[side], "div", {id: `pattern-${Math.random().toString(36).slice(2)}`, className: "circuits-vis"});
-      vis.render(view.id, vis.AttentionPattern, {attention, tokens});
-    });
+    redraws.forEach(async redraw => (await redraw)());
   }
   choice.addEventListener("change", open);
 
@@ -93,11 +104,16 @@ async function heads(root, box, {heads, sides}) {
   box.on("plotly_doubleclick", () => clearTimeout(scrolling));
   box.on("plotly_click", ({points: [{customdata: head}]}) => {
     if (!head) return;
-    if (!heads.includes(head)) return root.querySelector(".absent").textContent = `The attention of ${head} was not kept.`;
+    if (!heads.includes(head)) return root.querySelector(".absent").textContent = `The attention of L${head.replace(".", "H")} was not kept.`;
     choice.value = head;
     open();
     // The page holds still until it is clear that this click does not begin a double-click.
     scrolling = setTimeout(() => root.scrollIntoView({block: "nearest", behavior: "smooth"}), DOUBLE_CLICK);
   });
-  open();
+
+  root.parentElement.querySelectorAll(".circuits-vis").forEach(async (view, side) => {
+    const vis = await library("circuitsvis"), attention = heads.map((_, head) => patternOf(side, head));
+    view.id = `text-${Math.random().toString(36).slice(2)}`;
+    vis.render(view.id, vis.AttentionPatterns, {attention, tokens: sides[side].tokens, headLabels: names});
+  });
 }

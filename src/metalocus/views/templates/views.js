@@ -37,8 +37,12 @@ function downloadOnClick(button) {
 function download(name, columns, rows) {
   const cell = value => typeof value === "string" ? `"${value.replace(FORMULA, "'").replaceAll('"', '""')}"` : value ?? "";
   const lines = [columns, ...rows].map(row => row.map(cell).join(",") + "\r\n");
-  const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], {type: "text/csv"}));
-  Object.assign(document.createElement("a"), {href, download: `${name}.csv`}).click();
+  saveFile(`${name}.csv`, new Blob(["\ufeff", ...lines], {type: "text/csv"}));
+}
+
+function saveFile(name, blob) {
+  const href = URL.createObjectURL(blob);
+  Object.assign(document.createElement("a"), {href, download: name}).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 }
 
