@@ -16,7 +16,7 @@ from metalocus.intervene import attribution
 from tests import ioi
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"
-N_PAIRS = 8
+N_PAIRS, REPEATS = 8, 3
 
 
 def plain_gradient(grid, _metric, batch):
@@ -27,13 +27,16 @@ def plain_gradient(grid, _metric, batch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["agreement", "cost"])
+    parser.add_argument("--model", default=SMOL, help="the second model, which is traced on its own pairs of questions")
+    parser.add_argument("--questions", default="facts")
     args = parser.parse_args()
-    for name in (GPT2, SMOL):
+    for name in (GPT2, args.model):
         model = ml.load_model(name)
         if name == GPT2:
             pairs, answers = ioi.pairs(model, N_PAIRS)
         else:
-            pairs, answers = ml.make_pairs(ml.capture(model, ml.load_questions("facts", limit=100)), n=N_PAIRS), None
+            cache = ml.capture(model, ml.load_questions(args.questions, limit=100))
+            pairs, answers = ml.make_pairs(cache, n=N_PAIRS), None
         if args.only != "cost":
             agreement(name, model, pairs, answers)
         if args.only != "agreement":
@@ -73,7 +76,7 @@ def cost(name, model, pairs, answers):
         ml.trace(model, pairs, "neuron", method="attribution", metric=metric, answers=answers, check=0)
 
     def least(call, *args):
-        return min(measured(call, *args).seconds for _ in range(3))
+        return min(measured(call, *args).seconds for _ in range(REPEATS))
 
     usual = least(forward)
     for metric in ("logit_diff", "entropy"):

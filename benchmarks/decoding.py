@@ -19,8 +19,8 @@ from metalocus.capturing.session import Session
 from metalocus.engine.edits import Keep, Text
 from tests import zoo
 
-SHORT, LONG = 8, 40
-SHAPE = {"num_hidden_layers": 28, "hidden_size": 56, "intermediate_size": 64, "vocab_size": 384}
+SHORT, LONG, N_LAYERS = 8, 40, 28
+SHAPE = {"hidden_size": 56, "intermediate_size": 64, "vocab_size": 384}
 HEADS = {"num_attention_heads": 14, "num_key_value_heads": 2}
 
 
@@ -39,7 +39,7 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    plain = tf.AutoModelForCausalLM.from_config(tf.Qwen2Config(**SHAPE, **HEADS)).eval()
+    plain = tf.AutoModelForCausalLM.from_config(tf.Qwen2Config(num_hidden_layers=N_LAYERS, **SHAPE, **HEADS)).eval()
     plain.lm_head.weight.data[:4] = 0  # so that no answer ends early
     plain.to("cuda" if torch.cuda.is_available() else "cpu")
     model = ml.load_model(plain, tokenizer=zoo.tokenizer(zoo.CHATML))

@@ -24,6 +24,7 @@ from transformers import pipeline
 
 import metalocus as ml
 from benchmarks.abstention import folds, labelled, out_of_fold, print_aurocs
+from benchmarks.measure import is_installed
 from metalocus.capturing.session import Session
 from metalocus.engine.edits import Keep, Text
 from metalocus.engine.generation import Answer
@@ -86,11 +87,14 @@ def main():
         for drawn, greedy in zip(texts, frame.answer, strict=True)
     ]
     add("self-consistency: samples that equal the answer", -np.array(agreeing), sampling)
-    similarity, seconds = timed(polygraph("lexical_similarity").LexicalSimilarity("rougeL"), {"sample_texts": texts})
-    add("self-consistency: LM-Polygraph's lexical similarity", similarity, sampling + seconds)
-    classes, seconds = timed(meanings, pipeline("text-classification", args.nli), frame.question.tolist(), texts)
-    given = {"sample_texts": texts, "sample_log_probs": logprobs, "semantic_classes_entail": classes}
-    add("semantic entropy: LM-Polygraph's", polygraph("semantic_entropy").SemanticEntropy()(given), sampling + seconds)
+    if is_installed("lm_polygraph"):
+        lexical = polygraph("lexical_similarity").LexicalSimilarity("rougeL")
+        similarity, seconds = timed(lexical, {"sample_texts": texts})
+        add("self-consistency: LM-Polygraph's lexical similarity", similarity, sampling + seconds)
+        classes, seconds = timed(meanings, pipeline("text-classification", args.nli), frame.question.tolist(), texts)
+        given = {"sample_texts": texts, "sample_log_probs": logprobs, "semantic_classes_entail": classes}
+        semantic = polygraph("semantic_entropy").SemanticEntropy()
+        add("semantic entropy: LM-Polygraph's", semantic(given), sampling + seconds)
     print_aurocs(scores, whole[rows], costs)
     print("\nCost is processor time for each question, summed over threads, beyond generating the answer.")
 

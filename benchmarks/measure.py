@@ -1,7 +1,11 @@
-"""Time and peak memory of one call. Memory on a CPU is read from Linux's /proc, and is NaN elsewhere."""
+"""What the benchmarks share: a call's time and peak memory, and checks of their peers.
+
+Memory on a CPU is read from Linux's /proc, and is NaN elsewhere.
+"""
 
 import ctypes
 import gc
+import importlib.util
 import re
 import sys
 import time
@@ -53,6 +57,14 @@ def matmul_rate(model):
             sum(layer(x)[0, 0] for layer, x in zip(layers, inputs, strict=True)).item()
             times.append(time.perf_counter() - start)
     return 2 * 512 * sum(layer.weight.numel() for layer in layers) / min(times)
+
+
+def is_installed(peer):
+    """A peer that is missing is left out, so that the rest can be measured."""
+    if importlib.util.find_spec(peer) is None:
+        print(f"Leaving out {peer}. To add it: pip install --no-deps -r benchmarks/requirements.txt", file=sys.stderr)
+        return False
+    return True
 
 
 def require(condition, problem):

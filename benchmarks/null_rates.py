@@ -52,7 +52,7 @@ def certificates(seeds):
     yield "cut off", [worlds.certificate(*worlds.cut_off_traffic(seed), seed) for seed in seeds]
 
 
-if __name__ == "__main__":
+def main():
     parts = {part.__name__: part for part in (observations, strong_rival, levels, interventions, certificates)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=200)
@@ -62,3 +62,7 @@ if __name__ == "__main__":
         for name, outcomes in part(range(args.seeds)):
             rates = pd.DataFrame(outcomes).mean()
             print(f"{name:28}", "  ".join(f"{what} {rate:.1%}" for what, rate in rates.items()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

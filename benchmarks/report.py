@@ -16,6 +16,7 @@ import metalocus as ml
 from benchmarks.measure import measured
 from tests import synthetic
 
+REPEATS = 3
 DRAWN = "document.querySelectorAll('.plot')[{}].querySelector('.cartesianlayer')"
 
 
@@ -29,7 +30,8 @@ def main():
     for n in args.sizes:
         with tempfile.TemporaryDirectory() as folder:
             run = measured(ml.report, synthetic.cache(synthetic.labels(n)), Path(folder, "report.html"))
-            drawn = " | ".join(f"{seconds:.1f} s" for seconds in np.median([opening(run.value) for _ in range(3)], 0))
+            medians = np.median([opening(run.value) for _ in range(REPEATS)], axis=0)
+            drawn = " | ".join(f"{seconds:.1f} s" for seconds in medians)
             print(f"| {n:,} | {run.seconds:.0f} s | {run.value.stat().st_size / 1e6:.1f} MB | {drawn} |", flush=True)
 
 

@@ -12,10 +12,12 @@ import torch
 
 import metalocus as ml
 from benchmarks.measure import measured, peak_megabytes
+from metalocus.cache.labels import labels_from
 from metalocus.cache.store import Store
 from tests import synthetic
 
 PROBED = 20
+ANALYSED, CAPTURED, PATCHED = (10_000, 50_000), (128, 1280, 3840), (40, 400, 4000)  # questions, questions and pairs
 
 
 def main():
@@ -26,16 +28,16 @@ def main():
     args = parser.parse_args()
     print("| Work | Time | Peak memory, above the start | Whole process |\n|---|---|---|---|")
     if args.only != "model":
-        for n in (10_000, 50_000):
+        for n in ANALYSED:
             with tempfile.TemporaryDirectory() as folder:
                 write_synthetic(folder, n)
                 row(f"open {n:,} questions; entropy, locality and variance", analyse, folder)
-                if n == 50_000:
+                if n == ANALYSED[-1]:
                     row("the same cache; a probe of one block", ml.probe_sweep, ml.Cache.open(folder), layers=[PROBED])
     if args.only != "analyses":
         model = ml.load_model(args.model)
         ml.patch_sweep(model, [("Who?", "Why?")])  # imports and first-call set-up
-        for n in (128, 1280, 3840):
+        for n in CAPTURED:
             with tempfile.TemporaryDirectory() as folder:
                 row(
                     f"capture {n:,} questions to disk",
@@ -45,7 +47,8 @@ def main():
                     path=folder,
                 )
         facts = [question.text for question in ml.load_questions("facts", limit=800)]
-        for n, layers in [(40, [20]), (400, [20]), (4000, [20]), (400, list(range(20, 30)))]:
+        last_third = list(range(2 * model.cfg.n_layers // 3, model.cfg.n_layers))
+        for n, layers in [*((n, last_third[:1]) for n in PATCHED), (PATCHED[1], last_third)]:
             pairs = [(facts[i % 400], facts[400 + (i + i // 400) % 400]) for i in range(n)]  # no pair repeats
             row(f"patch {n} pairs at {len(layers)} block(s)", ml.patch_sweep, model, pairs, layers=layers, controls=())
 
@@ -74,7 +77,7 @@ def write_synthetic(folder, n):
             for position in ("prompt", "answer"):
                 shard.tensors[f"{position}/blocks.{PROBED}.hook_resid_post"] = torch.randn(100, 3584).bfloat16()
             store.add(shard, made)
-        store.write_questions(questions, dict.fromkeys(("known", "exact_match"), known.tolist()), made)
+        store.write_questions(questions, labels_from(n, known=known, exact_match=known, graded=[True] * n), made)
 
 
 if __name__ == "__main__":

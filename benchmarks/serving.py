@@ -89,6 +89,7 @@ def running(server, calibration, folder):
             yield http
     finally:
         process.kill()
+        process.wait()
 
 
 def load(server, http, asked, client_counts):

@@ -13,16 +13,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import metalocus as ml
 from benchmarks import peers
-from benchmarks.measure import matmul_rate, measured, require
+from benchmarks.measure import is_installed, matmul_rate, measured, require
 from metalocus.backends.backend import Backend
 
 PROMPT, ALPHAS, NEW_TOKENS = ml.Prompt(), np.linspace(0, 1, 11).tolist(), 16
+N_PAIRS = 20
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--questions", default="triviaqa")
+    parser.add_argument("--limit", type=int, default=128)
     parser.add_argument("--dtype")
     parser.add_argument("--full", action="store_true", help="run every peer on all of the work")
     args = parser.parse_args()
@@ -35,7 +37,7 @@ def main():
     rate = matmul_rate(model)
     print(f"{args.model}, {backend.dtype}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s\n")
     print("| Work | Peer | Ours | Peer's | Ratio | Peak memory | Agreement |\n|---|---|---|---|---|---|---|")
-    questions = ml.load_questions(args.questions, limit=128)
+    questions = ml.load_questions(args.questions, limit=args.limit)
     shares = patching(model, plain, tokenizer, args.full) | capturing(model, plain, tokenizer, questions, args.full)
     print("\n| Work | Necessary matrix products | Our share |\n|---|---|---|")
     for work, (flops, seconds) in shares.items():
@@ -53,17 +55,18 @@ def row(work, peer, ours, theirs, agreement, scale=1.0):
 
 def patching(model, plain, tokenizer, full):
     capitals = [q.text for q in ml.load_questions("facts") if q.category == "capital"]
-    pairs = list(zip(capitals[:20], capitals[-20:], strict=True))
+    pairs = list(zip(capitals[:N_PAIRS], capitals[-N_PAIRS:], strict=True))
     tokens = [[ml.to_tokens(model, question, PROMPT) for question in pair] for pair in pairs]
     n_layers, shares = model.cfg.n_layers, {}
-    for work, layers in {"patch, block 20": [20], "patch, all blocks": list(range(n_layers))}.items():
+    late = 2 * n_layers // 3
+    rivals = [("TransformerLens", peers.patch_lens, model)]
+    if is_installed("nnsight"):
+        rivals.append(("nnsight", peers.patch_nnsight, plain))
+    for work, layers in {f"patch, block {late}": [late], "patch, all blocks": list(range(n_layers))}.items():
         ours = measured(ml.patch_sweep, model, pairs, layers=layers, controls=(), prompt=PROMPT)
         entropy = ours.value.frame.entropy.to_numpy().reshape(len(pairs), len(layers), len(ALPHAS))
-        step = 1 if full else 20 if len(layers) > 1 else 2
-        for peer, patch, target in [
-            ("TransformerLens", peers.patch_lens, model),
-            ("nnsight", peers.patch_nnsight, plain),
-        ]:
+        step = 1 if full else N_PAIRS if len(layers) > 1 else 2
+        for peer, patch, target in rivals:
             theirs = measured(patch, target, tokenizer, tokens[::step], layers, ALPHAS)
             gap = np.abs(theirs.value - entropy[::step]).max()
             require(gap < tolerance(model), f"{peer}'s entropies differ by {gap}")
@@ -81,7 +84,7 @@ def capturing(model, plain, tokenizer, questions, full):
     frame = ours.value.frame
     tokens = [ml.to_tokens(model, question, PROMPT) for question in questions]
     by_length = np.argsort([t.shape[1] for t in tokens], kind="stable")
-    sample = by_length if full else by_length[8::16]
+    sample = by_length if full else by_length[len(tokens) // 16 :: max(len(tokens) // 8, 1)]
     for peer, generate, target, rows in [
         ("transformers' generate, sorted batches of 32", peers.generate_batched, plain, by_length),
         ("TransformerLens, a question at a time", peers.generate_lens, model, sample),

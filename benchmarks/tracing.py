@@ -19,7 +19,8 @@ from benchmarks import peers
 from benchmarks.measure import matmul_rate, measured, require
 from tests import ioi
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2, SMALL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+N_PAIRS, PROMPT_LENGTHS, ANSWER_LENGTHS = 8, (2000, 6000), (16, 64, 256)
 
 
 def main():
@@ -34,7 +35,7 @@ def main():
 
 
 def gpt2(n_pairs):
-    model = ml.load_model("openai-community/gpt2")
+    model = ml.load_model(GPT2)
     pairs, answers = ioi.pairs(model, n_pairs)
 
     def trace(n, positions):
@@ -46,7 +47,7 @@ def gpt2(n_pairs):
 
 
 def heads(full):
-    model, pairs, answers, trace = gpt2(8)
+    model, pairs, answers, trace = gpt2(N_PAIRS)
     clean, corrupted = (torch.stack(side) for side in zip(*pairs, strict=True))
     columns = torch.tensor([[model.to_single_token(name) for name in both] for both in answers], device=clean.device)
     _, cache = model.run_with_cache(clean, names_filter=lambda name: name.endswith("hook_z"))
@@ -56,7 +57,7 @@ def heads(full):
 
     for positions, places, step in (("all", [None], 1), ("each", range(clean.shape[1]), 1 if full else 17)):
         cells = list(itertools.product(range(model.cfg.n_layers), range(model.cfg.n_heads), places))
-        ours = measured(trace, 8, positions)
+        ours = measured(trace, N_PAIRS, positions)
         needed = necessary_flops(model, pairs, positions) / matmul_rate(model)
         print(f"heads at {positions} positions: {needed / ours.seconds:.0%} of the time in necessary matrix products")
         index = pd.DataFrame(cells, columns=["layer", "head", "pos"])[::step].reset_index(drop=True)
@@ -101,11 +102,11 @@ def necessary_flops(model, pairs, positions):
 
 
 def scale(_full):
-    *_, trace = gpt2(80)
-    few, many = (measured(trace, n, "all") for n in (8, 80))
+    *_, trace = gpt2(10 * N_PAIRS)
+    few, many = (measured(trace, n, "all") for n in (N_PAIRS, 10 * N_PAIRS))
     print(
-        f"heads on 8 and 80 pairs: {few.seconds:.1f} s and {many.seconds:.1f} s ({many.seconds / few.seconds:.1f}×); "
-        f"{few.megabytes:.0f} MB and {many.megabytes:.0f} MB ({many.megabytes / few.megabytes:.2f}×)"
+        f"heads on {N_PAIRS} and {10 * N_PAIRS} pairs: {few.seconds:.1f} s and {many.seconds:.1f} s "
+        f"({many.seconds / few.seconds:.1f}×); {few.megabytes:.0f} MB and {many.megabytes:.0f} MB"
     )
 
 
@@ -114,14 +115,14 @@ def long(_full):
     bare, facts = ml.Prompt(), ml.load_questions("facts")
     ml.capture(model, ["Who?"], prompt=bare, max_new_tokens=2)
     words = tokenizer.encode(" ".join(question.text for question in facts))
-    for length in (2000, 6000):
+    for length in PROMPT_LENGTHS:
         run = measured(ml.capture, model, [tokenizer.decode(words[: length - 30])], prompt=bare)
         print(f"a prompt of {run.value.frame.prompt_tokens[0]:,} tokens: {run.seconds:.1f} s, {run.megabytes:.0f} MB")
 
     plain = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32).to(model.cfg.device).eval()
     asked = [f"Write a long and detailed essay on the history of {question.aliases[0]}." for question in facts[:32]]
     prompts = [ml.to_tokens(model, question, bare) for question in asked]
-    for limit in (16, 64, 256):
+    for limit in ANSWER_LENGTHS:
         ours = measured(ml.capture, model, asked, prompt=bare, max_new_tokens=limit)
         frame = ours.value.frame
         print(
