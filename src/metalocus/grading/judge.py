@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from threading import Event
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from metalocus.errors import InputError, ModelError, checked_count, warn
@@ -142,16 +141,9 @@ class Judge:
     def _client(self) -> "openai.OpenAI":
         import openai
 
-        # The library would send its own variables, such as OPENAI_ORG_ID, to this address.
-        others = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
-        with patch.dict(os.environ, others, clear=True):
-            return openai.OpenAI(
-                base_url=self.url,
-                api_key=self._key or "none",
-                max_retries=self.retries,
-                timeout=self.timeout,
-                http_client=openai.DefaultHttpxClient(follow_redirects=False),
-            )
+        from metalocus.endpoints import endpoint_client
+
+        return endpoint_client(openai.OpenAI, self.url, self._key, retries=self.retries, timeout=self.timeout)
 
 
 def _checked_url(url: object) -> str:

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import os
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import openai
 from pydantic import BaseModel, Field, ValidationError
 
+from metalocus.endpoints import endpoint_client
 from metalocus.serve.completion import ESCALATED, Completion
 from metalocus.serve.protocol import ChatBody
 from metalocus.serve.settings import Settings
@@ -61,16 +60,9 @@ class Fallback:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        # The library would send its own variables, such as OPENAI_API_KEY, to this address.
-        others = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
-        with patch.dict(os.environ, others, clear=True):
-            self._client = openai.AsyncOpenAI(
-                base_url=settings.fallback,
-                api_key=settings.fallback_key or "none",
-                max_retries=0,
-                timeout=None,
-                http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
-            )
+        self._client = endpoint_client(
+            openai.AsyncOpenAI, str(settings.fallback), settings.fallback_key, retries=0, timeout=None
+        )
 
     async def answer(self, abstention: Completion, body: ChatBody, our_model: str) -> Completion:
         """Its answer, or else `abstention` with the reason. That names neither its address nor what it said."""
