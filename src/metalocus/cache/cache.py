@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +26,11 @@ from metalocus.cache.labels import (
 )
 from metalocus.cache.manifest import Manifest
 from metalocus.cache.rows import Rows
+from metalocus.cache.selection import first_part, one_label_each, selected
 from metalocus.cache.sentences import sentence_frame
 from metalocus.cache.store import Store
 from metalocus.console import printable
-from metalocus.errors import InputError, NotTestableError, checked_count, checked_fraction
+from metalocus.errors import InputError, NotTestableError, checked_count
 from metalocus.grading.graders import GRADERS, Grader, checked_grader, is_grader_name
 from metalocus.grading.verdicts import GRADING_RULES
 from metalocus.questions.keys import identity_of
@@ -155,41 +155,15 @@ class Cache:
 
     def __getitem__(self, selection: Any) -> "Cache":
         """The questions picked by booleans, positions or a slice. A missing boolean leaves its question out."""
-        wrong = InputError(
-            f"Index a cache with {len(self)} booleans, with positions below {len(self)}, or with a slice."
-        )
-        try:
-            if isinstance(selection, slice):
-                return self._take(np.arange(len(self))[selection])
-            chosen = pd.array(np.atleast_1d(selection) if np.ndim(selection) == 0 else _plain(selection))
-        except (TypeError, ValueError):
-            raise wrong from None
-        if chosen.dtype.kind == "b" and len(chosen) == len(self):
-            self._check_order(selection)
-            return self._take(np.flatnonzero(chosen.to_numpy(dtype=bool, na_value=False)))
-        whole = chosen.dtype.kind in "iu" and not chosen.isna().any()
-        if len(chosen) == 0 or (whole and all(-len(self) <= i < len(self) for i in chosen)):
-            return self._take(chosen.to_numpy(dtype=np.int64))
-        raise wrong
+        return self._take(selected(selection, len(self)))
 
     __iter__ = None  # iterate over .questions or .frame
 
     def split(self, size: float | int = 0.5, *, seed: int = 0) -> tuple["Cache", "Cache"]:
         """Two random parts; `size` is the first one's fraction or count. A unit's questions stay together."""
-        count = (
-            min(int(size), len(self))
-            if isinstance(size, Integral)
-            else round(checked_fraction(size, "size") * len(self))
-        )
-        groups = self.units
-        sizes = np.bincount(groups)
-        first, room = np.zeros(len(sizes), dtype=bool), count
-        for group in seeded(seed).permutation(len(sizes)):
-            if sizes[group] <= room:
-                first[group], room = True, room - sizes[group]
-        if first.all() or not first.any():
-            raise NotTestableError(f"Splitting {len(self)} questions at {size!r} leaves one part empty.")
-        parts = self._take(np.flatnonzero(first[groups])), self._take(np.flatnonzero(~first[groups]))
+        sizes = np.bincount(self.units)
+        first = first_part(sizes, size, seed)
+        parts = self._take(np.flatnonzero(first[self.units])), self._take(np.flatnonzero(~first[self.units]))
         for part, elsewhere in zip(parts, (~first, first), strict=True):
             part.split_off = np.append(self.split_off, sizes[elsewhere & (sizes > 1)] / len(self))
         return parts
@@ -225,10 +199,7 @@ class Cache:
                 view._labels["ungraded"] = False
             warn_if_often_cut_off(self._rows.replies(self._index), labels, self.manifest.max_new_tokens)
             return view
-        self._check_order(labels)
-        if not _is_column(labels) or len(labels) != len(self):
-            raise InputError(f"labels must hold one value for each of the {len(self)} questions.")
-        known = pd.array(as_booleans(_plain(labels), view.names), dtype="boolean")
+        known = pd.array(as_booleans(one_label_each(labels, len(self)), view.names), dtype="boolean")
         view._labels = self._labels.assign(known=known, ungraded=self.ungraded & known.isna())
         if column not in ("known", "exact_match"):
             view._labels["is_given"] = True
@@ -340,15 +311,6 @@ class Cache:
             is_given=np.array([q.known is not None or q.response is not None for q in questions], dtype=bool),
         )
 
-    def _check_order(self, values: Any) -> None:
-        """A reordered column may come from a sorted `frame`, or from the shuffled table that was captured."""
-        reordered = isinstance(values, pd.Series) and not values.index.is_monotonic_increasing
-        if reordered and set(values.index) == set(range(len(self))):
-            raise InputError(
-                "This Series has a reordered index, so it is unclear which value goes with which question. Pass "
-                "its .to_numpy() if it is in the cache's order, or its .sort_index() if it is from cache.frame."
-            )
-
     def _take(self, positions: Int[np.ndarray, " chosen"]) -> "Cache":
         view = copy(self)
         for name in ("_frame", "identities", "marks", "units"):
@@ -364,11 +326,3 @@ def checked_position(position: object) -> str:
     if not isinstance(position, str) or position not in (*POSITIONS, "last"):
         raise InputError(f"position must be one of {', '.join(POSITIONS)}, not {position!r}.")
     return "prompt" if position == "last" else position
-
-
-def _is_column(values: Any) -> bool:
-    return isinstance(values, list | tuple | range) or getattr(values, "ndim", None) == 1 or np.ndim(values) == 1
-
-
-def _plain(values: Any) -> list[Any]:
-    return values.tolist() if hasattr(values, "tolist") else list(values)
