@@ -114,7 +114,7 @@ def test_the_verdict_needs_a_fall_beyond_the_controls(patch, control, verdict, w
         p_donor=1,
         p_recipient=0,
     )
-    result = summarise(frame, pd.DataFrame(index=range(30)), ["unknown_donor"], ("known", "unknown"), [], 0)
+    result = summarise(frame, pd.DataFrame({"unit": range(30)}), ["unknown_donor"], ("known", "unknown"), [], 0)
     assert _patching(result)[0] == verdict
     assert words in str(result)
     assert "transplants the answer" in str(result)

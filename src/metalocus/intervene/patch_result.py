@@ -86,7 +86,7 @@ def summarise(
         condition: rows.pivot(index="pair", columns="layer", values="change")
         for condition, rows in last.groupby("condition", sort=False)
     }
-    units = pairs["unit"] if "unit" in pairs else pairs.index.to_series()  # format 1 stored none
+    units = pairs["unit"]
 
     def over_units(changes: pd.DataFrame) -> pd.DataFrame:
         return paired_means(changes.groupby(units).mean().to_numpy(), seed=seed)
