@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from metalocus.abstain.abstainer import Abstainer
     from metalocus.abstain.fit import fit_abstainer
     from metalocus.analysis.entropy import entropy_test
+    from metalocus.analysis.features import feature_sweep
     from metalocus.analysis.locality import head_locality
     from metalocus.analysis.probes import probe_sweep
     from metalocus.analysis.tokens import show_tokens, token_sweep
@@ -60,6 +61,7 @@ __all__ = [
     "confidence_neurons",
     "edit",
     "entropy_test",
+    "feature_sweep",
     "find_circuit",
     "fit_abstainer",
     "generate",
@@ -95,6 +97,7 @@ _HOMES = {
     "token_sweep": "analysis.tokens",
     "show_tokens": "analysis.tokens",
     "head_locality": "analysis.locality",
+    "feature_sweep": "analysis.features",
     "probe_sweep": "analysis.probes",
     "variance_sweep": "analysis.variance",
     "Cache": "cache.cache",
