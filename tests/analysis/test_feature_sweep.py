@@ -68,7 +68,7 @@ def test_a_feature_of_every_category_beats_a_stronger_one_that_fails_in_one(feat
     assert found.finding.startswith(
         f"{features.noun.capitalize()} 3 of block 2, before the answer, is more active on un"
     )
-    assert "not in every category" not in found.finding
+    assert "not seen in every category" not in found.finding
     assert frame.separation[5] < frame.separation[3]
     assert not frame.passes[7]
     assert sorted(frame.index) == list(range(len(features)))
@@ -111,7 +111,7 @@ def test_a_feature_that_fails_in_one_category_is_said_to():
     cache = planted(KNOWN, {0: np.where(CATEGORIES > 0, 3.0, -1.0) * KNOWN}, CATEGORIES)
     found = ml.feature_sweep(cache, ml.Features(torch.eye(WIDTH)[0], "resid_post", 2))
     assert found.frame.passes[0]
-    assert "not in every category" in found.finding
+    assert "not seen in every category" in found.finding
 
 
 @pytest.mark.parametrize("confound", ["nothing", "category", "length"])

@@ -191,20 +191,25 @@ def _finding(features: Features, held_out: Groups, tested: pd.DataFrame, positio
     if tested["r_beyond"].isna().all():
         return f"No {noun} {place} can be tested. {held_out.untestable()}"
 
-    top, tried = tested.iloc[0], f"the best {len(tested)} were" if len(tested) > 1 else "one was"
-    method = (
-        f"Of {len(features):,} {noun}{'s' * (len(features) > 1)}, {tried} chosen on {n_choosing:,} questions and "
-        f"tested on {len(held_out.known):,} others, {held_out.scope}, {CONTROLLED}."
-    )
+    top, n_held_out = tested.iloc[0], len(held_out.known)
+    if len(features) == 1:
+        method = f"It was tested on {n_held_out:,} held-out questions"
+    else:
+        best = f"the best {len(tested)} were" if len(tested) > 1 else "the best was"
+        method = (
+            f"Of {len(features):,} {noun}s, {best} chosen on {n_choosing:,} questions and tested on {n_held_out:,} "
+            "others"
+        )
+    method += f", {held_out.scope}, {CONTROLLED}."
     rates = (
-        f"There, {noun} {top['feature']} fires on {top['held_out_known']:.0%} of the {first} questions and "
+        f"In the test, {noun} {top['feature']} fires on {top['held_out_known']:.0%} of the {first} questions and "
         f"{top['held_out_unknown']:.0%} of the {second} ones ({checked_effect(top)})."
     )
     if passing.empty:
-        return f"No {noun} {place} is shown to tell {apart}. {method} None passes. {rates}"
+        return f"No {noun} {place} is shown to tell {apart}. {method} {rates}"
     words = [f"{noun.capitalize()} {top['feature']} {place} is more active on {top['group']} questions.", method, rates]
     if top["held_out_separation"] <= 0:
-        words.append("That holds on average, but not in every category.")
+        words.append("That holds on average, but was not seen in every category.")
     if len(passing) > 1:
         others = ", ".join(f"{row.feature} (for {row.group})" for row in passing[1 : 1 + NAMED].itertuples())
         more = f" and {len(passing) - 1 - NAMED} more" * (len(passing) > 1 + NAMED)

@@ -64,7 +64,7 @@ class Firing:
         """How often some features fire on these rows, and the smallest lead of the `side` that each was chosen for."""
         fires = activations > 0
         known_rate, unknown_rate = self._rates(rows) @ fires
-        leads = (self._leads(rows)[1:] @ fires * np.where(side, -1, 1)).round(6)
+        leads = (self._leads(rows)[1:] @ fires * np.where(side, -1, 1)).round(9) + 0.0
         return pd.DataFrame(
             {"held_out_known": known_rate, "held_out_unknown": unknown_rate, "held_out_separation": leads.min(axis=0)}
         )
