@@ -114,7 +114,13 @@ class Features(Component):
         self, activation: Float[Tensor, "token width"], units: Units | None = None
     ) -> Float[Tensor, "token feature"]:
         """The features' activations, in float32, given the component's. `units` picks some of the features."""
-        return torch.cat(list(self.encode_in_chunks(activation, units)))
+        # Small results that are kept one by one would pin each chunk's large buffer in the heap.
+        own, start = torch.as_tensor(activation), 0
+        encoded = own.new_empty(len(own), len(self) if units is None else len(units), dtype=torch.float32)
+        for chunk in self.encode_in_chunks(own, units):
+            encoded[start : start + len(chunk)] = chunk
+            start += len(chunk)
+        return encoded
 
     def encode_in_chunks(
         self, activation: Float[Tensor, "token width"], units: Units | None = None
