@@ -59,6 +59,10 @@ class Component:
         """Whether it is the whole residual stream, and not some features of it."""
         return self.stream is not None and not self.has_units
 
+    def blocks_among(self, layers: list[int]) -> list[int]:
+        """Those of the blocks that it belongs to."""
+        return layers
+
     def check_site(self, layer: int, unit: int | None) -> None:
         """Refuse a block or unit that it has in no model."""
         if unit is not None and not self.has_units:

@@ -136,6 +136,14 @@ class Features(Component):
         """
         return self._dictionary.rows(np.asarray(units, dtype=np.int64), torch.device(device))
 
+    def blocks_among(self, layers: list[int]) -> list[int]:
+        if self.layer not in layers:
+            raise InputError(
+                f"These {self.noun}s belong to block {self.layer}, which is not among the layers traced. Leave layers "
+                "out, and check that the model has that block."
+            )
+        return [self.layer]
+
     def check_site(self, layer: int, unit: int | None) -> None:
         if layer != self.layer:
             raise InputError(f"These {self.noun}s belong to block {self.layer}, not to block {layer}.")
@@ -189,6 +197,19 @@ class Features(Component):
 
     def read(self, activation: Tensor, units: Sequence[int] | None, n_units: int) -> Float[Tensor, "token unit"]:
         return self.encode(activation, units)
+
+    def effects(
+        self,
+        gradients: Float[Tensor, "output token width"],
+        new: Float[Tensor, "token width"],
+        old: Float[Tensor, "token width"],
+        units: Int[np.ndarray, " unit"],
+    ) -> Float[Tensor, "output token unit"]:
+        """To first order, what giving each feature its activation in `new`, for that in `old`, does to some outputs."""
+        changes = (self.encode(new, units) - self.encode(old, units)) * self._dictionary.scale(self._own(old))
+        parts = np.array_split(units, 1 + len(units) * self.width // NUMBERS_AT_ONCE)
+        slopes = [gradients[..., self._columns].float() @ self.rows(part, gradients.device).T for part in parts]
+        return changes * torch.cat(slopes, dim=-1)
 
     def replaced(self, activation: Tensor, unit: int | None, n_units: int, new: Float[Tensor, "token unit"]) -> Tensor:
         tokens, units = np.indices(new.shape).reshape(2, -1)

@@ -17,6 +17,7 @@ from torch import Tensor
 from metalocus.backends.devices import to_device
 from metalocus.engine.edits import Edit
 from metalocus.engine.metrics import LOGITS, Metric
+from metalocus.features.features import Features
 from metalocus.intervene.cells import Grid
 from metalocus.intervene.metrics import PairMetric
 from metalocus.intervene.runner import Measured, PairBatch, Runner, on_host
@@ -64,14 +65,19 @@ def integrated(
         stretches = matching_stretches(pair.alignment, tokens)
         return [Edit(*site, both[TARGET], batch.difference(pair, *site, both)) for both in stretches]
 
-    traced = [sorted({token for group in grid.active(pair) for token in group.changeable}) for pair in pairs]
-    trials, places = [], []
+    traced, trials, places = list(map(grid.tokens, pairs)), [], []
     for pair, tokens in zip(pairs, traced, strict=True):
         towards_source = differences(pair, EMBEDDING, pair.changeable)
         trials += [batch.trial(pair, batch.batch.scaled(towards_source, step)) for step in steps]
         places += len(steps) * [[edit for site in grid.sites for edit in differences(pair, site, tokens)]]
 
     totals: dict[int, Tensor] = {}
+    if isinstance(features := grid.component, Features):
+        for number, gradients in batch.batch.gradients(trials, places, metric):
+            totals[number // len(steps)] = totals.get(number // len(steps), 0) + torch.cat(gradients, 1) / len(steps)
+        by_pair = [_of_features(batch, grid, features, pair, totals.pop(place)) for place, pair in enumerate(pairs)]
+        return on_host(batch.backend, by_pair)
+
     for number, gradients in batch.batch.gradients(trials, places, metric):
         products = torch.cat([own * edit.value for own, edit in zip(gradients, places[number], strict=True)], dim=1)
         by_unit = products.unflatten(2, (grid.n_units, -1)).sum(-1).unflatten(1, (len(grid.layers), -1))
@@ -82,6 +88,26 @@ def integrated(
         np.stack([own[:, :, np.searchsorted(tokens, group.changeable)].sum(axis=2) for group in grid.active(pair)], -1)
         for pair, tokens, own in zip(pairs, traced, by_token, strict=True)
     ]
+
+
+def _of_features(
+    batch: PairBatch, grid: Grid, features: Features, pair: TokenPair, gradients: Float[Tensor, "output token width"]
+) -> Float[Tensor, "output layer unit group"]:
+    """One pair's estimates, from the gradients of the component that the features are read from."""
+    tokens, groups, device = grid.tokens(pair), grid.active(pair), gradients.device
+    stretches = matching_stretches(pair.alignment, tokens)
+    source, target = (
+        torch.cat([batch.kept(pair, side, features, features.layer, both[side]) for both in stretches])
+        for side in (SOURCE, TARGET)
+    )
+    units = np.unique(np.concatenate(list(map(grid.units, groups))))
+    effects = features.effects(gradients, source, target, units)
+    estimates = effects.new_zeros(len(effects), *grid.shape(pair))
+    for number, group in enumerate(groups):
+        summed = effects[:, to_device(np.searchsorted(tokens, group.changeable), device)].sum(dim=1)
+        own = np.searchsorted(units, grid.units(group))
+        estimates[:, 0, : len(own), number] = summed[:, to_device(own, device)]
+    return estimates
 
 
 def _lines(batch: PairBatch, pairs: Sequence[TokenPair]) -> tuple[Float[np.ndarray, "pair stop"], Metric]:

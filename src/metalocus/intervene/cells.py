@@ -1,16 +1,19 @@
 """The cells of a trace: its blocks, its units, and the tokens that `positions=` means in each pair."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
 
 from metalocus.backends.backend import Backend
 from metalocus.errors import InputError
 from metalocus.intervene.token_pairs import TokenPair
-from metalocus.sites import POSITION_NAMES, checked_component, checked_layers, is_whole_number
+from metalocus.sites import POSITION_NAMES, Component, base_of, checked_component, checked_layers, is_whole_number
 
 Position = int | str
-Cell = tuple[int, int, int]  # places in a pair's array of changes: its layer, its unit and its token group
+Cell = tuple[int, int, int]  # places in a pair's array of changes: its layer, its unit among the group's, and its group
 EACH = "each"
 SEVERAL = ("all", "differing", "subject_middle")
 
@@ -25,22 +28,26 @@ class TokenGroup:
     """Its index in the target, unless it is several."""
     changeable: Sequence[int]
     """Those of its tokens that a patch can change. With none, it needs no work."""
+    units: Int[np.ndarray, " unit"] | None = field(default=None, compare=False)
+    """Those that are patched there, ascending, if not all are: a dictionary's silent features are left out."""
+
+    def units_of(self, n_units: int) -> Int[np.ndarray, " unit"]:
+        return np.arange(n_units) if self.units is None else self.units
 
 
 @dataclass(frozen=True)
 class Grid:
     """A cell for each block, each unit of a component, and each of a pair's token groups."""
 
-    component: str
+    component: str | Component
     layers: list[int]
     n_units: int
     groups: Mapping[int, Sequence[TokenGroup]]
     """Each pair's, by its number."""
 
     @classmethod
-    def of(cls, backend: Backend, pairs: Sequence[TokenPair], component: str, layers: Any, positions: Any) -> "Grid":
-        checked_component(component)
-        blocks = checked_layers(layers, backend.n_layers)
+    def of(cls, backend: Backend, pairs: Sequence[TokenPair], component: Any, layers: Any, positions: Any) -> "Grid":
+        blocks = checked_component(component).blocks_among(checked_layers(layers, backend.n_layers))
         backend.check_component(component, blocks)
         n_units, *others = {backend.n_units(component, block) for block in blocks}
         if others:
@@ -49,15 +56,29 @@ class Grid:
 
     @property
     def sites(self) -> list[tuple[str, int]]:
-        return [(self.component, layer) for layer in self.layers]
+        """The model's own components that the cells are read from, with their blocks."""
+        return [(base_of(self.component), layer) for layer in self.layers]
 
     def active(self, pair: TokenPair) -> list[TokenGroup]:
         """The groups that a patch can change, which are the ones that have a place in a pair's changes."""
         return [group for group in self.groups[pair.number] if group.changeable]
 
     def shape(self, pair: TokenPair) -> tuple[int, int, int]:
-        """Of a pair's changes."""
-        return len(self.layers), self.n_units, len(self.active(pair))
+        """Of a pair's changes. A group that has fewer units than another is padded with zeros."""
+        counts = [len(self.units(group)) for group in self.active(pair)]
+        return len(self.layers), max(counts, default=self.n_units), len(counts)
+
+    def is_a_cell(self, pair: TokenPair) -> Bool[np.ndarray, "layer unit group"]:
+        """Which places in a pair's changes are no padding."""
+        counts, shape = [len(self.units(group)) for group in self.active(pair)], self.shape(pair)
+        return np.broadcast_to(np.arange(shape[1])[:, None] < counts, shape)
+
+    def units(self, group: TokenGroup) -> Int[np.ndarray, " unit"]:
+        return group.units_of(self.n_units)
+
+    def tokens(self, pair: TokenPair) -> list[int]:
+        """All that are patched in any of the pair's groups, ascending."""
+        return sorted({token for group in self.active(pair) for token in group.changeable})
 
 
 def checked_positions(positions: Any) -> list[Position]:

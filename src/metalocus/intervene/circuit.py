@@ -1,7 +1,7 @@
 """Finding a small set of sites whose joint patch carries an effect, and testing it on pairs that did not choose it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,28 +10,32 @@ import pandas as pd
 from jaxtyping import Float
 
 from metalocus.errors import InputError, NotTestableError, checked_count, checked_fraction
+from metalocus.features.features import Features
 from metalocus.intervene.arguments import session_for
 from metalocus.intervene.cells import Grid, Position
 from metalocus.intervene.circuit_result import Circuit, HeldOut, has_gap, no_circuit, summarise
 from metalocus.intervene.controls import RANDOM_DRAWS, Coverage, random_sets
+from metalocus.intervene.feature_controls import feature_controls
 from metalocus.intervene.metrics import PairMetric, checked_metric
 from metalocus.intervene.runner import Patch, Runner
 from metalocus.intervene.token_pairs import SOURCE, TARGET, TokenPair, as_sides, encode_pairs, origins_of
 from metalocus.intervene.trace import checked_method, measure_cells
+from metalocus.intervene.trace_data import TraceData
 from metalocus.intervene.trace_result import Trace
 from metalocus.questions.prompt import Prompt
-from metalocus.sites import COMPONENTS, Site
+from metalocus.sites import Component, Site, component_of
 from metalocus.stats import seeded
 from metalocus.stats.paired import FEWEST_PAIRS
 
 MOST_SITES = 2048
+FEW_SITES = 32  # directions or features that are quicker to patch one by one than to estimate
 SIZES_AT_ONCE = 12
 
 
 def find_circuit(
     model: Any,
     pairs: Any,
-    component: str | Sequence[str] = "head",
+    component: str | Features | Sequence[str | Features] = "head",
     *,
     target: float = 0.8,
     seed: int = 0,
@@ -49,9 +53,9 @@ def find_circuit(
     It is chosen on a random half of the pairs and scored on the others. The other options are those of `trace`.
 
     Args:
-        component: One, or a list such as `["head", "mlp_out"]`.
-        method: How single sites are ranked: by default `"attribution"` for neurons, and else `"patch"`. Sets are
-            always patched exactly.
+        component: One, or a list such as `["head", "mlp_out"]`. A `Features` is a component too.
+        method: How single sites are ranked: by default `"attribution"` for neurons and for more than a few
+            features, and else `"patch"`. Sets are always patched exactly.
         n_random: Random sets of the same size, from the same blocks or those beside them. With fewer than 19, the
             finding can claim nothing.
 
@@ -60,16 +64,17 @@ def find_circuit(
         >>> circuit.recovered > 0.5
         True
     """
-    components = list(dict.fromkeys(map(str, component))) if isinstance(component, list | tuple) else [component]
+    listed = component if isinstance(component, list | tuple) else [component]
+    components = list(dict.fromkeys(each if isinstance(each, Features) else str(each) for each in listed))
     if not components:
         raise InputError("component is empty. Give one, such as 'head'.")
     target, n_random = checked_fraction(target, "target", closed=True), checked_count(n_random, "n_random", least=0)
     sides, rng, chosen = as_sides(pairs), seeded(seed), checked_metric(metric)
     if method is not None:
-        checked_method(method, chosen)
+        checked_method(method, chosen, components)
     with session_for(model, origins_of(sides), prompt, token_budget) as session:
         runner, encoded = Runner(session), encode_pairs(session, sides, answers)
-        grids = [Grid.of(session.backend, encoded, str(name), layers, positions) for name in components]
+        grids = [Grid.of(session.backend, encoded, name, layers, positions) for name in components]
         unpatched = runner.patch("Measuring", encoded, chosen, {pair.number: [] for pair in encoded})
         facts = pd.DataFrame(
             [(encoded[number].unit, own.source - own.target, own.noise) for number, own in unpatched.items()],
@@ -78,14 +83,16 @@ def find_circuit(
         )
         everything = _Half(runner, [encoded[number] for number in unpatched], chosen, grids[0])
         choosing, held_out = (replace(everything, pairs=half) for half in _halves(everything.pairs, rng))
-        if not has_gap(facts, seed) or (ranked := _ranked(choosing, grids, method, seed)).empty:
+        traces = {grid.component: _alone(choosing, grid, method, seed) for grid in grids if has_gap(facts, seed)}
+        if not traces or (ranked := _ranked(traces.values())).empty:
             return no_circuit(facts, chosen, seed)
 
         order = ranked["site"].tolist()
         curve = _search(choosing, order, facts["gap"], target)
         size = int(curve.index[curve >= target][0] if (curve >= target).any() else curve.idxmax())
         coverage = {position: choosing.coverage(position) for position in {site.position for site in order[:size]}}
-        randoms = random_sets(session.backend, order[:size], n_random, rng, coverage)
+        alike = feature_controls(order[:size], lambda features, at: traces[features].firing(at), n_random, rng)
+        randoms = random_sets(session.backend, order[:size], n_random, rng, coverage, features=alike)
         changes = held_out.changes([*(order[:n] for n in curve.index), *randoms], [order[:size]])
     by_size, random, patched_out = np.split(changes, [len(curve), len(curve) + len(randoms)], axis=1)
     scores = HeldOut(by_size, random, patched_out, facts.loc[held_out.numbers], n_random)
@@ -129,9 +136,9 @@ class _Half:
         return [token for group in self.grid.active(pair) if group.position == position for token in group.changeable]
 
 
-def _units_by_block(sites: Sequence[Site]) -> dict[tuple[str, int, Position], list[int] | None]:
+def _units_by_block(sites: Sequence[Site]) -> dict[tuple[str | Component, int, Position], list[int] | None]:
     """The units of each component and block at each position, which one patch can take together."""
-    together: dict[tuple[str, int, Position], list] = defaultdict(list)
+    together: dict[tuple[str | Component, int, Position], list] = defaultdict(list)
     for site in sites:
         together[site.component, site.layer, site.position].append(site.unit)
     return {where: None if None in units else units for where, units in together.items()}
@@ -150,12 +157,17 @@ def _halves(pairs: Sequence[TokenPair], rng: np.random.Generator) -> list[list[T
     return [[pair for pair in pairs if (pair.unit in chosen) == side] for side in (True, False)]
 
 
-def _ranked(half: _Half, grids: Sequence[Grid], method: str | None, seed: int) -> pd.DataFrame:
+def _alone(half: _Half, grid: Grid, method: str | None, seed: int) -> TraceData:
+    """What each of a component's sites does by itself."""
+    are_few = not component_of(grid.component).has_many_units or len(grid.layers) * grid.n_units <= FEW_SITES
+    way = method or ("patch" if are_few else "attribution")
+    return measure_cells(half.runner, half.pairs, half.metric, grid, way, seed=seed)
+
+
+def _ranked(traces: Iterable[TraceData]) -> pd.DataFrame:
     """The sites that recover something alone, best first."""
     parts = []
-    for grid in grids:
-        way = method or ("attribution" if COMPONENTS[grid.component].has_many_units else "patch")
-        traced = Trace(measure_cells(half.runner, half.pairs, half.metric, grid, way, seed=seed))
+    for traced in map(Trace, traces):
         cells = traced.cells.query("not by_construction and not few_pairs and recovered > 0")
         best = cells.nlargest(MOST_SITES, "recovered")
         sites = traced.top(len(best)) if len(best) else []

@@ -7,6 +7,7 @@ import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 
+from metalocus.features.features import features_of
 from metalocus.intervene.controls import (
     RANDOM_DRAWS,
     ControlTest,
@@ -124,7 +125,8 @@ def summarise(
     random_sets = by_size["recovered"][len(curve) :].to_numpy()
     noise = float(ratio(held_out.pairs["noise"].mean(), abs(gaps.mean())))
     test = ControlTest(sufficiency, random_sets, int(units.max()) + 1, noise, either_way=False)
-    where = {name: [getattr(site, name) for site in sites] for name in ("component", "layer", "unit", "position")}
+    where = {name: [getattr(site, name) for site in sites] for name in ("layer", "unit", "position")}
+    where["component"] = [str(site.component) for site in sites]
     frame = chosen.assign(**where).astype({"unit": "Int64"})[COLUMNS]
 
     names = ", ".join(map(repr if len({site.position for site in sites}) > 1 else str, sites[:NAMED]))
@@ -145,7 +147,7 @@ def summarise(
     return Circuit(
         frame=frame,
         finding=" ".join(words),
-        caveats=("Sites are ranked by their own effects, so one that matters only together with another is missed.",),
+        caveats=_caveats(sites),
         sites=sites,
         sufficiency=sufficiency,
         necessity=necessity,
@@ -153,6 +155,19 @@ def summarise(
         curve=table,
         target=target,
     )
+
+
+def _caveats(sites: list[Site]) -> tuple[str, ...]:
+    words = ["Sites are ranked by their own effects, so one that matters only together with another is missed."]
+    are_directions = {features.are_directions for site in sites if (features := features_of(site))}
+    if False in are_directions:
+        words.append("In the random sets, each feature gives way to another that fires in about as many pairs.")
+    if True in are_directions:
+        words.append(
+            "Directions are compared with random directions, which hold little of what any two prompts differ in. So "
+            "beating them is easy, and the share that the circuit recovers says more than its p does."
+        )
+    return tuple(words)
 
 
 def _opening(test: ControlTest) -> str:

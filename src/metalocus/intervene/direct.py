@@ -15,7 +15,7 @@ from metalocus.intervene.cells import Grid
 from metalocus.intervene.metrics import PairMetric
 from metalocus.intervene.runner import Measured, PairBatch, Runner
 from metalocus.intervene.token_pairs import TARGET, TokenPair, matching_stretches
-from metalocus.sites import COMPONENTS
+from metalocus.sites import Component, base_of, component_of
 
 PARTS = ("resid_pre", "attn_out", "mlp_out")  # which must add up to a block's output
 
@@ -23,13 +23,13 @@ PARTS = ("resid_pre", "attn_out", "mlp_out")  # which must add up to a block's o
 def direct_effects(
     runner: Runner, pairs: Sequence[TokenPair], metric: PairMetric, grid: Grid
 ) -> Mapping[int, Measured]:
-    if COMPONENTS[grid.component].enters_attention:
+    if component_of(grid.component).enters_attention:
         raise InputError(
             f"A {grid.component} reaches the logits only through attention, so it has no direct path. Use "
             "method='patch', or the component 'head'."
         )
     jobs = [runner.pair_job(p, metric.texts(p, p.last.start), len(grid.layers) * grid.n_units) for p in pairs]
-    kept = [(part, layer) for part in (*PARTS, "resid_post", grid.component) for layer in grid.layers]
+    kept = [(part, layer) for part in (*PARTS, "resid_post", base_of(grid.component)) for layer in grid.layers]
     n_layers = runner.session.backend.n_layers
     return runner.run_pairs("Tracing", jobs, metric, partial(_read, grid), kept=kept, editable_from=n_layers)
 
@@ -42,8 +42,8 @@ def _read(grid: Grid, batch: PairBatch) -> dict[int, Measured]:
 
     def trials() -> Iterator[Trial]:
         for layer in grid.layers:
-            is_projected = COMPONENTS[grid.component].projected_to is not None
-            projection = backend.driver.projection(grid.component, layer) if is_projected else None
+            is_projected = component_of(grid.component).projected_to is not None
+            projection = backend.driver.projection(base_of(grid.component), layer) if is_projected else None
             for pair in pairs:
                 written, adds_up = _written(batch, grid, pair, layer, projection)
                 checks.append(adds_up)
@@ -68,7 +68,7 @@ def _written(
 ) -> tuple[Float[Tensor, "unit d_model"], Bool[Tensor, ""]]:
     """What patching each unit at the last token adds to the stream, and whether the block's parts add up as assumed."""
 
-    def target(component: str) -> Tensor:
+    def target(component: str | Component) -> Tensor:
         return batch.kept(pair, TARGET, component, layer, pair.last)
 
     def agree(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -77,9 +77,9 @@ def _written(
 
     adds_up = agree(torch.stack([target(part).float() for part in PARTS]).sum(0), target("resid_post"))
     (last_tokens,) = matching_stretches(pair.alignment, pair.last)
-    difference = batch.difference(pair, grid.component, layer, last_tokens)
+    difference = batch.difference(pair, base_of(grid.component), layer, last_tokens)
     if projection is None:
         return difference, adds_up
     unpatched = projection.output(target(grid.component))
     written = projection.written(target(grid.component), difference.view(grid.n_units, -1)) - unpatched
-    return written, adds_up & agree(unpatched, target(str(COMPONENTS[grid.component].projected_to)))
+    return written, adds_up & agree(unpatched, target(str(component_of(grid.component).projected_to)))

@@ -20,8 +20,8 @@ OVERHEAD = 1e-4  # seconds that Python spends on a trial
 
 def warn_if_long(backend: Backend, grid: Grid, pairs: Sequence[TokenPair], metric: PairMetric, method: str) -> None:
     groups = [(pair, group) for pair in pairs for group in grid.active(pair)]
-    n_trials = len(groups) * len(grid.layers) * grid.n_units
-    tokens = sum(len(pair.target) - group.changeable[0] for pair, group in groups) * grid.n_units
+    n_trials = len(grid.layers) * sum(len(grid.units(group)) for _, group in groups)
+    tokens = sum((len(pair.target) - group.changeable[0]) * len(grid.units(group)) for pair, group in groups)
     blocks = sum(backend.n_layers - layer for layer in grid.layers) if method == "patch" else 0
     block_size = sum(weight.numel() for weight in backend.model.blocks[0].parameters())
     head_size = 0 if metric.name == "logit_diff" else backend.d_model * backend.d_vocab

@@ -12,15 +12,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metalocus.backends.backend import Backend
+from metalocus.backends.devices import to_device
 from metalocus.capturing.session import Session
 from metalocus.engine.batch import Batch
 from metalocus.engine.edits import Edit, Keep, Text, Trial
 from metalocus.engine.metrics import LOGITS, Metric
 from metalocus.errors import InputError, NotTestableError
+from metalocus.features.features import Features
 from metalocus.intervene.metrics import NO_USABLE_PAIR, PairMetric, PairsInBatch, check_metric_is_finite
 from metalocus.intervene.token_pairs import SOURCE, TARGET, TokenPair, matching_stretches
 from metalocus.progress import ProgressBar
-from metalocus.sites import COMPONENTS, hook_name
+from metalocus.sites import Component, base_of, component_of, hook_name
 from metalocus.workers import Workers
 
 R = TypeVar("R")
@@ -44,7 +46,7 @@ class Job:
 class Patch(NamedTuple):
     """Give one side of a pair the other's activation, at some of the target's tokens or at their counterparts."""
 
-    component: str
+    component: str | Component
     layer: int
     tokens: Sequence[int]
     units: Sequence[int] | None = None
@@ -122,7 +124,7 @@ class Runner:
         jobs, sites = [], set[tuple[str, int]]()
         for pair in pairs:
             patches = [patch for together in joint[pair.number] for patch in together]
-            sites.update((patch.component, patch.layer) for patch in patches)
+            sites.update((base_of(patch.component), patch.layer) for patch in patches)
             start = min((patch.tokens[0] for patch in patches if patch.tokens), default=pair.last.start)
             jobs.append(self.pair_job(pair, metric.texts(pair, start), len(joint[pair.number])))
 
@@ -179,6 +181,7 @@ class PairBatch:
         self._sources = {pair.number: source for pair, source in zip(pairs, sources, strict=True)}
         self._targets = {pair.number: target for pair, target in zip(pairs, held.targets, strict=True)}
         self._pair_of_text = np.repeat([pair.number for pair in pairs], [len(job.texts) for job in jobs])
+        self._encoded: dict[tuple[int, int, Features, range], Float[Tensor, "token feature"]] = {}
 
     def patch(self, joint: Mapping[int, Sequence[Sequence[Patch]]]) -> dict[int, Float[np.ndarray, " joint"]]:
         """How far each of each pair's joint patches moves the metric."""
@@ -193,13 +196,33 @@ class PairBatch:
     def _patched(self, pair: TokenPair, together: Sequence[Patch]) -> Trial:
         edits = []
         for component, layer, tokens, units, into in together:
-            other, n_units = SOURCE + TARGET - into, self.backend.n_units(component, layer)
+            other = SOURCE + TARGET - into
+            # Setting a feature makes the engine encode its token again. For one alone, the old activation is known.
+            adds = isinstance(component, Features) and len(together) == len(units or ()) == 1
             for both in matching_stretches(pair.alignment, tokens):
-                value = COMPONENTS[component].read(
-                    self.kept(pair, other, component, layer, both[other]), units, n_units
-                )
-                edits.append(Edit(component, layer, both[into], value, units))
+                value = self._read(pair, other, component, layer, both[other], units)
+                if adds:
+                    value = value - self._read(pair, into, component, layer, both[into], units)
+                edits.append(Edit(component, layer, both[into], value, units, adds))
         return self.trial(pair, edits, together[0].into)
+
+    def _read(
+        self,
+        pair: TokenPair,
+        side: int,
+        component: str | Component,
+        layer: int,
+        tokens: range,
+        units: Sequence[int] | None,
+    ) -> Float[Tensor, "token units_width"]:
+        """Some units' activations on one side. A dictionary encodes each token once, and only one pair's are held."""
+        kept = self.kept(pair, side, component, layer, tokens)
+        if not isinstance(component, Features):
+            return component_of(component).read(kept, units, self.backend.n_units(component, layer))
+        if (key := (pair.number, side, component, tokens)) not in self._encoded:
+            self._encoded = {other: held for other, held in self._encoded.items() if other[0] == pair.number}
+            self._encoded[key] = component.encode(kept)
+        return self._encoded[key][:, to_device(units, kept.device)]
 
     def changes(self, trials: Iterable[Trial], total: int) -> Float[np.ndarray, " trial"]:
         """How far each of `total` trials moves the metric."""
@@ -214,7 +237,7 @@ class PairBatch:
         return Trial(self._sources[pair.number] + side, edits, self._targets[pair.number])
 
     def kept(
-        self, pair: TokenPair, side: int, component: str, layer: int, tokens: range
+        self, pair: TokenPair, side: int, component: str | Component, layer: int, tokens: range
     ) -> Float[Tensor, "token width"]:
         """One side's activation at some of its own tokens."""
         text = self._sources[pair.number] + side

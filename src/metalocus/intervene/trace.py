@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,10 +10,12 @@ import torch
 from metalocus.capturing.session import Session
 from metalocus.engine.edits import Text
 from metalocus.errors import InputError, NotTestableError, checked_count
+from metalocus.features.features import Features
 from metalocus.intervene.arguments import session_for
 from metalocus.intervene.attribution import attribute
 from metalocus.intervene.cells import Grid
 from metalocus.intervene.direct import direct_effects
+from metalocus.intervene.feature_cells import without_silent_features
 from metalocus.intervene.forecast import warn_if_long
 from metalocus.intervene.metrics import PairMetric, checked_metric, unused_answers_note
 from metalocus.intervene.pairs import Pair
@@ -33,7 +33,7 @@ from metalocus.intervene.trace_data import PairTrace, TraceData
 from metalocus.intervene.trace_result import Trace
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
-from metalocus.sites import COMPONENTS
+from metalocus.sites import component_of
 from metalocus.text.render import shared_length
 from metalocus.views.attention import Folded
 
@@ -46,7 +46,7 @@ CONTEXT = 16  # tokens that are drawn before the first that differs
 def trace(
     model: Any,
     pairs: Any,
-    component: str = "resid_post",
+    component: str | Features = "resid_post",
     *,
     layers: int | Sequence[int] | str = "all",
     positions: int | Sequence[int] | str = "last",
@@ -64,7 +64,7 @@ def trace(
         pairs: (source, target), as (known, unknown) or (clean, corrupted). Text and `Question`s are put in the
             prompt; token ids are used as given, less any padding that brought them to one length.
         component: `"resid_pre"`, `"resid_post"`, `"attn_out"`, `"mlp_out"`, `"head"`, `"neuron"`, or a head's
-            `"query"`, `"key"` or `"value"`.
+            `"query"`, `"key"` or `"value"`. Or a `Features`: those that fire on neither side of a pair are left out.
         positions: `"last"`; `"all"` at once; `"each"`; the `"differing"` tokens at once; the last of those, which is
             the `"subject"`; or indices into the target, a cell each.
         metric: `"entropy"`, `"logit_diff"`, `"gold_logprob"`, `"answer_logprob"`, `"kl"`, or a function from
@@ -105,10 +105,11 @@ def measure_cells(
     check: int = 0,
 ) -> TraceData:
     """How far each of the grid's cells moves each pair's metric."""
-    session, measure = runner.session, METHODS[checked_method(method, metric)]
+    session, measure = runner.session, METHODS[checked_method(method, metric, [grid.component])]
     seed, check = checked_count(seed, "seed", least=0), checked_count(check, "check", least=0)
     if not any(grid.groups[pair.number] for pair in pairs):
         raise NotTestableError("No pair has a token at that position. Use positions='subject'.")
+    grid = without_silent_features(runner, pairs, metric, grid)
     if method != "attribution" and runner.workers.leads:
         warn_if_long(session.backend, grid, runner.workers.share(list(pairs)), metric, method)
 
@@ -131,28 +132,43 @@ def measure_cells(
 
 def patch_cells(runner: Runner, pairs: Sequence[TokenPair], metric: PairMetric, grid: Grid) -> Mapping[int, Measured]:
     """The exact method: each cell is a patch of its own."""
+    lists: dict[object, list[Sequence[Patch]]] = {}  # pairs with the same cells share one, which may hold millions
 
-    @cache  # pairs with the same tokens share one list, which may hold millions
-    def patches(groups: tuple[tuple[int, ...], ...]) -> list[Sequence[Patch]]:
-        return [[_patch(grid, *cell)] for cell in product(grid.layers, range(grid.n_units), groups)]
+    def patches(pair: TokenPair) -> list[Sequence[Patch]]:
+        groups = grid.active(pair)
+        units = [grid.units(group) for group in groups]
+        key = tuple((tuple(group.changeable), own.tobytes()) for group, own in zip(groups, units, strict=True))
+        if key not in lists:
+            lists[key] = [
+                [_patch(grid, grid.layers[layer], int(units[group][unit]), groups[group].changeable)]
+                for layer, unit, group in np.argwhere(grid.is_a_cell(pair)).tolist()
+            ]
+        return lists[key]
 
-    by_pair = {pair.number: patches(tuple(tuple(group.changeable) for group in grid.active(pair))) for pair in pairs}
-    return runner.patch("Tracing", pairs, metric, by_pair)
+    def padded(pair: TokenPair, measured: Measured) -> Measured:
+        changes = np.zeros(grid.shape(pair), dtype=np.float32)
+        changes[grid.is_a_cell(pair)] = measured.changes
+        return measured._replace(changes=changes)
+
+    found = runner.patch("Tracing", pairs, metric, {pair.number: patches(pair) for pair in pairs})
+    return {pair.number: padded(pair, found[pair.number]) for pair in pairs if pair.number in found}
 
 
 METHODS = {"patch": patch_cells, "attribution": attribute, "direct": direct_effects}
 
 
-def checked_method(method: object, metric: PairMetric) -> str:
+def checked_method(method: object, metric: PairMetric, components: Sequence[object] = ()) -> str:
     if not isinstance(method, str) or method not in METHODS:
         raise InputError(f"There is no method {method!r}. Choose from {', '.join(METHODS)}.")
     if method == "direct" and metric.reads_answer:
         raise InputError("A patch has no direct path to an answer's later tokens. Use metric='gold_logprob'.")
+    if method == "direct" and any(isinstance(component, Features) for component in components):
+        raise InputError("Features are traced with method='patch' or 'attribution', and not by their direct path.")
     return method
 
 
 def _patch(grid: Grid, layer: int, unit: int, tokens: Sequence[int]) -> Patch:
-    return Patch(grid.component, layer, tokens, (unit,) if COMPONENTS[grid.component].has_units else None)
+    return Patch(grid.component, layer, tokens, (unit,) if component_of(grid.component).has_units else None)
 
 
 def _pair_trace(session: Session, pair: TokenPair, grid: Grid, measured: Measured) -> PairTrace:
@@ -175,10 +191,11 @@ def _with_largest_patched(
     largest = data.largest(count)
     by_cell = {
         pair.number: {
-            (place, unit, number): [_patch(grid, grid.layers[place], unit, group.changeable)]
+            (place, among, number): [_patch(grid, grid.layers[place], unit, group.changeable)]
             for place, unit, position in largest
             for number, group in enumerate(grid.active(pair))
             if group.position == position
+            for among in np.flatnonzero(grid.units(group) == unit).tolist()
         }
         for pair in pairs
     }
@@ -193,7 +210,7 @@ def attention_patterns(session: Session, pairs: Sequence[TokenPair], grid: Grid)
     both, layers = (pair.source, pair.target), grid.layers
     folded = max(min(map(session.n_shared, both)), shared_length(*both) - CONTEXT)
     n_weights = len(layers) * n_heads * sum((len(tokens) - folded + 2) ** 2 for tokens in both)
-    if not COMPONENTS[grid.component].attends or max(map(len, both)) > MOST_TOKENS or n_weights > MOST_WEIGHTS:
+    if not component_of(grid.component).attends or max(map(len, both)) > MOST_TOKENS or n_weights > MOST_WEIGHTS:
         return []
     origin = pair.sides.origin if isinstance(pair.sides, Pair) else None
     heads = [f"{layer}.{head}" for layer in layers for head in range(n_heads)]

@@ -1,17 +1,18 @@
 """A trace's numbers, kept as arrays, and the tables that are made from them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from metalocus.intervene.cells import Cell, Position, TokenGroup
 from metalocus.intervene.controls import Coverage, differs_from_zero, is_by_construction
-from metalocus.sites import COMPONENTS, position_order
+from metalocus.sites import Component, component_of, position_order
 from metalocus.stats import LEVEL, Effect, ratio
 from metalocus.stats.paired import FEWEST_PAIRS
 from metalocus.stats.recovery import gap_test, recovery
@@ -49,7 +50,7 @@ class PairTrace:
 class TraceData:
     """All that a trace measured, which is what a run's folder stores."""
 
-    component: str
+    component: str | Component
     layers: list[int]
     n_units: int
     n_layers: int
@@ -64,10 +65,22 @@ class TraceData:
     @cached_property
     def positions(self) -> list[Position]:
         """Those under which groups are averaged, in the order of the text."""
-        found = dict.fromkeys(
-            group.position for pair in self.pairs for group in pair.groups if group.position is not None
-        )
-        return sorted(found, key=position_order)
+        return sorted(self.units_at, key=position_order)
+
+    @cached_property
+    def units_at(self) -> dict[Position, Int[np.ndarray, " unit"]]:
+        """For each position, the units that have a cell there: all, or a dictionary's features that ever fire."""
+        has_cell: dict[Position, np.ndarray] = defaultdict(lambda: np.zeros(self.n_units, dtype=bool))
+        for group in (group for pair in self.pairs for group in pair.groups):
+            if group.position is not None and len(units := group.units_of(self.n_units)):
+                has_cell[group.position][units] = True
+        return {position: np.flatnonzero(flags) for position, flags in has_cell.items()}
+
+    def firing(self, position: Position) -> Float[np.ndarray, " unit"]:
+        """For a dictionary, the share of the pairs' groups at a position in which each feature fires on either side."""
+        groups = [group for pair in self.pairs for group in pair.groups if group.position == position]
+        units = np.concatenate([group.units_of(self.n_units) for group in groups])
+        return np.bincount(units, minlength=self.n_units) / len(groups)
 
     @property
     def gaps(self) -> Float[np.ndarray, " pair"]:
@@ -92,19 +105,25 @@ class TraceData:
 
     def changes(self, position: Position, *, exact: bool = False) -> Float[np.ndarray, "pair cell"]:
         """Each pair's mean over its groups at a position, for each layer and unit; NaN where it has none."""
-        by_pair = np.full((len(self.pairs), len(self.layers) * self.n_units), np.nan, dtype=np.float32)
-        for row, pair in enumerate(self.pairs):
-            if count := sum(group.position == position for group in pair.groups):
-                own = [group.position == position for group in pair.active]
-                by_pair[row] = (pair.exact_changes() if exact else pair.changes)[:, :, own].sum(axis=2).ravel() / count
-        return by_pair
+        units = self.units_at[position]
+        by_pair = np.zeros((len(self.pairs), len(self.layers), len(units)), dtype=np.float32)
+        for row, pair in zip(by_pair, self.pairs, strict=True):
+            changes = pair.exact_changes() if exact else pair.changes
+            for number, group in enumerate(pair.active):
+                if group.position == position:
+                    own = group.units_of(self.n_units)
+                    row[:, units.searchsorted(own)] += changes[:, : len(own), number]
+            row /= sum(group.position == position for group in pair.groups) or np.nan
+        return by_pair.reshape(len(self.pairs), -1)
 
     def largest(self, count: int) -> list[tuple[int, int, Position]]:
         """The cells with the largest mean change either way, as (the layer's place, unit, position)."""
-        sizes = np.abs([np.nanmean(self.changes(position), axis=0) for position in self.positions])
-        order = np.argsort(-sizes, axis=None, kind="stable")[: min(count, np.count_nonzero(sizes))]
-        places = zip(*np.unravel_index(order, (len(self.positions), len(self.layers), self.n_units)), strict=True)
-        return [(int(layer), int(unit), self.positions[position]) for position, layer, unit in places]
+        found = []
+        for position in self.positions:
+            units, sizes = self.units_at[position], np.abs(np.nanmean(self.changes(position), axis=0))
+            for cell in np.argsort(-sizes, kind="stable")[: min(count, np.count_nonzero(sizes))].tolist():
+                found.append((sizes[cell], (cell // len(units), int(units[cell % len(units)]), position)))
+        return [cell for _, cell in sorted(found, key=lambda item: -item[0])[:count]]
 
     def frame(self) -> pd.DataFrame:
         """A row for each pair and cell."""
@@ -112,19 +131,19 @@ class TraceData:
 
     def cells(self) -> pd.DataFrame:
         """A row for each cell, averaged over the pairs that have it."""
-        by_position = [self.changes(position) for position in self.positions]
-        tests = recovery(np.hstack(by_position), self.gaps, units=self.units, seed=self.seed)
+        tests = recovery(map(self.changes, self.positions), self.gaps, units=self.units, seed=self.seed)
         parts = []
-        for position, changes in zip(self.positions, by_position, strict=True):
-            pairs = [pair for pair, row in zip(self.pairs, changes, strict=True) if not np.isnan(row[0])]
-            source, target = np.mean([(pair.source, pair.target) for pair in pairs], axis=0)
-            part = self._grid(1).assign(
+        for position in self.positions:
+            has_it = [any(group.position == position for group in pair.groups) for pair in self.pairs]
+            source, target = np.mean([(pair.source, pair.target) for pair in compress(self.pairs, has_it)], axis=0)
+            units = self.units_at[position]
+            part = self._named(np.repeat(self.layers, len(units)), np.tile(units, len(self.layers))).assign(
                 position=position, token=self._usual_token(position), source=source, target=target
             )
             part["position"] = part["position"].astype(object)
-            part["by_construction"] = np.repeat(self._by_construction(position), self.n_units)
+            part["by_construction"] = np.repeat(self._by_construction(position), len(units))
             if self.method == "attribution":
-                exact = self.changes(position, exact=True)[~np.isnan(changes[:, 0])].mean(axis=0, dtype=np.float64)
+                exact = self.changes(position, exact=True)[has_it].mean(axis=0, dtype=np.float64)
                 part["exact"] = target + np.where(self._has_active(position), exact, np.nan)
             parts.append(part)
         cells = pd.concat(parts, ignore_index=True).join(tests)
@@ -142,19 +161,28 @@ class TraceData:
             cells["position"] = cells["position"].astype(int)
         return cells[columns].sort_values(["layer", "unit"], kind="stable", ignore_index=True)
 
-    def _grid(self, n_groups: int) -> pd.DataFrame:
-        layers, units = np.divmod(np.repeat(np.arange(len(self.layers) * self.n_units), n_groups), self.n_units)
-        is_whole = np.full(len(units), not COMPONENTS[self.component].has_units)
-        return pd.DataFrame({"layer": np.array(self.layers)[layers], "unit": pd.arrays.IntegerArray(units, is_whole)})
+    def _named(self, layers: Int[np.ndarray, " cell"], units: Int[np.ndarray, " cell"]) -> pd.DataFrame:
+        is_whole = np.full(len(units), not component_of(self.component).has_units)
+        return pd.DataFrame({"layer": layers, "unit": pd.arrays.IntegerArray(units.astype(np.int64), is_whole)})
 
     def _rows_of(self, pair: PairTrace) -> pd.DataFrame:
-        def values(changes: np.ndarray, elsewhere: float) -> np.ndarray:
-            spread = np.full((*changes.shape[:2], len(pair.groups)), elsewhere)
-            spread[:, :, [bool(group.changeable) for group in pair.groups]] = changes
-            return pair.target + spread.ravel()
+        """In order of layer, unit and group. No patch changes anything at a group that is not active."""
+        by_group = [group.units_of(self.n_units) for group in pair.groups]
+        units = np.full((max(map(len, by_group), default=0), len(by_group)), -1)
+        for number, own in enumerate(by_group):
+            units[: len(own), number] = own
+        place, group_of_row = np.nonzero(units >= 0)
+        order = np.argsort(units[place, group_of_row], kind="stable")
+        place, group_of_row = (np.tile(each[order], len(self.layers)) for each in (place, group_of_row))
+        layer_of_row = np.repeat(np.arange(len(self.layers)), len(order))
+        is_active = np.array([bool(group.changeable) for group in pair.groups], dtype=bool)
 
-        rows = self._grid(len(pair.groups))
-        group_of_row = np.tile(np.arange(len(pair.groups)), len(self.layers) * self.n_units)
+        def values(changes: Float[np.ndarray, "layer unit group"], elsewhere: float) -> Float[np.ndarray, " row"]:
+            spread = np.full((len(self.layers), *units.shape), elsewhere)
+            spread[:, :, is_active] = changes[:, : len(units)]
+            return pair.target + spread[layer_of_row, place, group_of_row]
+
+        rows = self._named(np.array(self.layers)[layer_of_row], units[place, group_of_row])
         words = [None if group.token is None else pair.tokens[group.token] for group in pair.groups]
         rows.insert(0, "pair", pair.number)
         rows["position"] = pd.array([group.token for group in pair.groups], dtype="Int64").take(group_of_row)

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from metalocus.intervene.controls import differs_from_zero, within_noise
 from metalocus.intervene.metrics import PairMetric, left_out_note
 from metalocus.intervene.trace_data import TraceData
-from metalocus.sites import COMPONENTS, Site
+from metalocus.sites import Component, Site, component_of
 from metalocus.stats.paired import FEWEST_PAIRS, pairs_needed
 from metalocus.views.result import blocks_in_words
 
@@ -29,7 +29,7 @@ PLACES = {
 }
 
 
-def site_of(component: str, cell: pd.Series) -> Site:
+def site_of(component: str | Component, cell: pd.Series) -> Site:
     return Site(component, cell["layer"], None if pd.isna(cell["unit"]) else cell["unit"], cell["position"])
 
 
@@ -96,7 +96,7 @@ def _what_matters(data: TraceData, cells: pd.DataFrame, n_tested: int) -> list[s
     passing = cells[cells["significant"]]
     helping, opposing = passing[passing["recovered"] > 0], passing[passing["recovered"] < 0]
     where = f", at {_place(data.positions[0], np.nan)}" if len(data.positions) == 1 else ""
-    scope = f"Of {len(cells):,} patches from source to target (one {COMPONENTS[data.component].noun} each{where})"
+    scope = f"Of {len(cells):,} patches from source to target (one {component_of(data.component).noun} each{where})"
     named = helping.nlargest(NAMED, "recovered")
     best, least = (named["recovered"].max(), named["recovered"].min()) if len(named) else (0.0, 0.0)
 
@@ -139,7 +139,8 @@ def _qualified(data: TraceData, clause: str) -> str:
 
 def _changes_of(data: TraceData, cell: pd.Series) -> Float[np.ndarray, " pair"]:
     unit = 0 if pd.isna(cell["unit"]) else cell["unit"]
-    return data.changes(cell["position"])[:, data.layers.index(cell["layer"]) * data.n_units + unit]
+    units = data.units_at[cell["position"]]
+    return data.changes(cell["position"])[:, data.layers.index(cell["layer"]) * len(units) + units.searchsorted(unit)]
 
 
 def _advice(data: TraceData, changes: Float[np.ndarray, " pair"], n_tests: int, condition: str) -> list[str]:
@@ -155,7 +156,7 @@ def _advice(data: TraceData, changes: Float[np.ndarray, " pair"], n_tests: int, 
 def _stays(data: TraceData, cells: pd.DataFrame) -> list[str]:
     """For the residual stream: the blocks in which each token holds most of the effect."""
     holding = cells[cells["significant"] & (cells["recovered"] >= MOST)]
-    if COMPONENTS[data.component].stream is None or holding.empty:
+    if not component_of(data.component).is_stream or holding.empty:
         return []
     stays = [
         f"at {_place(position, rows['token'].iloc[0])} in {blocks_in_words(rows['layer'])}"

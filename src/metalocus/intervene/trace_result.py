@@ -8,14 +8,16 @@ from plotly.graph_objects import Figure
 
 from metalocus.console import Sentence
 from metalocus.errors import InputError, checked_count
+from metalocus.features.features import Features
 from metalocus.intervene.cells import Position
 from metalocus.intervene.controls import within_noise
 from metalocus.intervene.metrics import CUSTOM, METRICS
 from metalocus.intervene.trace_data import TraceData
 from metalocus.intervene.trace_finding import agreement_of, finding, site_of
-from metalocus.sites import COMPONENTS, Site
+from metalocus.sites import Site, component_of
 from metalocus.stats import Effect
 from metalocus.views.attention import Folded, HeadPicker
+from metalocus.views.feature_trace import feature_trace_figure
 from metalocus.views.parts import Chart, View
 from metalocus.views.result import Shown
 from metalocus.views.traces import position_label, trace_figure
@@ -52,12 +54,14 @@ class Trace(Shown):
                 f"The finding leaves out {patches} by construction. That is so for the residual stream after the last "
                 "block at the last token, in the first block at the tokens that differ, and at all tokens at once."
             )
-        component = COMPONENTS[self.data.component]
+        component = component_of(self.data.component)
         if component.enters_attention and component.seen_by_later_tokens and self.data.positions in (["last"], [-1]):
             words.append(
                 f"The last token's {component.noun} matters only as far as that token attends to itself. To patch what "
                 "it reads from other tokens, give positions='all' or 'subject'."
             )
+        if isinstance(component, Features):
+            words.append(_on_features(component))
         if self.data.noise:
             words.append(f"No change of up to {self.data.noise:.2g} counts, {within_noise(self.data.noise)}.")
         if self.data.metric == "entropy":
@@ -98,7 +102,9 @@ class Trace(Shown):
         if position is not None:
             cells, positions = cells[cells["position"] == position], [position]
         as_shares = cells["recovered"].notna().any() and (self.data.has_gap or not self.data.is_testable)
-        component, n_pairs = COMPONENTS[self.data.component], len(self.data.pairs)
+        component, n_pairs = component_of(self.data.component), len(self.data.pairs)
+        if isinstance(component, Features):
+            return feature_trace_figure(cells, component, positions, as_shares=as_shares)
         return trace_figure(cells, component, positions, n_pairs, as_shares=as_shares, heads_each=self._heads_each)
 
     @property
@@ -117,10 +123,23 @@ class Trace(Shown):
 
     @property
     def name(self) -> str:
-        return f"trace-{self.data.component.replace('_', '-')}"
+        component = self.data.component
+        return "trace-" + (component.replace("_", "-") if isinstance(component, str) else f"{component.noun}s")
 
     def view(self) -> View:
         figures, positions = {"each one's strongest token": self.plot()}, self.data.positions
-        if COMPONENTS[self.data.component].has_units and 1 < len(positions) <= MOST_CHOICES:
+        if component_of(self.data.component).has_units and 1 < len(positions) <= MOST_CHOICES:
             figures |= {position_label(position, None): self.plot(position) for position in positions}
         return View(self.finding, [Chart(self.name, figures, self.picker)], self.caveats)
+
+
+def _on_features(features: Features) -> str:
+    if features.are_directions:
+        return (
+            f"Any direction recovers a little: a random one, about 1/{features.width:,} of what the whole "
+            f"{component_of(features.component).noun} does there."
+        )
+    return (
+        "Features that fire on neither side of a pair are not listed, since patching them changes nothing. What the "
+        "dictionary fails to reconstruct is not patched, so the features' shares need not add up to the whole."
+    )

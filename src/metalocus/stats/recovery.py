@@ -1,5 +1,7 @@
 """The share of a gap that a patch recovers, for very many cells at once."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
@@ -8,6 +10,7 @@ from metalocus.stats.draws import CHUNK, RESAMPLES, Units, resamples, seeded, ta
 from metalocus.stats.effect import LEVEL, Effect, ratio
 from metalocus.stats.paired import paired_means
 
+Changes = Float[np.ndarray, "pair cell"]
 FLIPS = 1999
 ROUNDING = 1e-4  # smaller changes of a metric are float32 noise, which a test must not count
 
@@ -23,19 +26,21 @@ def gap_test(gaps: Float[np.ndarray, " pair"], units: Units, seed: int) -> Effec
 
 
 def recovery(
-    changes: Float[np.ndarray, "pair cell"], gaps: Float[np.ndarray, " pair"], *, units: Units, seed: int
+    changes: Changes | Iterable[Changes], gaps: Float[np.ndarray, " pair"], *, units: Units, seed: int
 ) -> pd.DataFrame:
     """Each cell's mean change over the mean gap, of the pairs that have it: a pair that lacks a cell holds NaN.
 
     The interval is from resampling pairs. `p_adjusted` is from flipping the signs of whole pairs, with the maximum
-    over cells. The pairs of one unit are drawn, and flipped, together.
+    over cells. The pairs of one unit are drawn, and flipped, together. The cells may come in several arrays, so that
+    they are never all held at once.
     """
     weights = np.concatenate(list(resamples(len(gaps), units=units, seed=seed))).astype(np.float32)
     signs = seeded(seed).choice(np.array([-1, 1], dtype=np.float32), (FLIPS, units.max() + 1))
     largest, parts, size = np.zeros(FLIPS), [], CHUNK // FLIPS
-    for start in range(0, changes.shape[1], size):
-        has = ~np.isnan(changes[:, start : start + size])
-        own, own_gaps = np.where(has, changes[:, start : start + size], 0), has * gaps[:, None]
+    arrays = [changes] if isinstance(changes, np.ndarray) else changes
+    for chunk in (array[:, start : start + size] for array in arrays for start in range(0, array.shape[1], size)):
+        has = ~np.isnan(chunk)
+        own, own_gaps = np.where(has, chunk, 0), has * gaps[:, None]
         gap = own_gaps.sum(axis=0)
         gap[np.abs(gap) < ROUNDING * has.sum(axis=0)] = 0
 

@@ -60,7 +60,8 @@ def pack_trace(trace: Trace) -> tuple[pd.DataFrame, Any]:
 
 
 def _pack_pair(pair: PairTrace) -> dict[str, Any]:
-    packed = asdict(pair) | {"changes": pair.changes.shape}
+    groups = [{"position": own.position, "token": own.token, "changeable": own.changeable} for own in pair.groups]
+    packed = asdict(pair) | {"changes": pair.changes.shape, "groups": groups}
     return {"spots" if name == "groups" else name: value for name, value in packed.items()}
 
 
