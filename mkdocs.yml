@@ -5,7 +5,11 @@ use_directory_urls: false  # so that site/index.html opens from the disk
 exclude_docs: "*.py*"
 
 nav:
+  - Home: index.md
+  - Start here:
+      - Tutorial: tutorial.md
   - Guides:
+      - guides/study.md
       - guides/loading.md
       - guides/tasks.md
       - guides/mechanisms.md
@@ -14,9 +18,10 @@ nav:
       - guides/serving.md
       - guides/guarding.md
   - Concepts:
-      - concepts/methods.md
-      - concepts/grading.md
       - concepts/prompts.md
+      - concepts/grading.md
+      - concepts/methods.md
+      - concepts/glossary.md
   - results.md
   - Reference:
       - reference/interface.md
