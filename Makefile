@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint manual figures
+.PHONY: quick demo test lint manual figures
+
+quick: .venv/ready
+	$(BIN)/metalocus run --model HuggingFaceTB/SmolLM2-135M-Instruct --limit 500 --pairs 30 --trace-pairs 20 \
+		--out runs/quick --open
 
 demo: .venv/ready
 	$(BIN)/metalocus run --out runs/demo

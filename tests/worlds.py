@@ -103,12 +103,13 @@ def observed_claims(cache, seed):
     locality = ml.head_locality(cache, seed=seed)
     return {
         "entropy": _claims(ml.entropy_test(cache), "is lower|is higher", verdicts._entropy),
-        "locality": _claims(locality, "more local|too little") or verdicts._locality(locality)[0] == "reversed",
-        "variance": _claims(ml.variance_sweep(cache, seed=seed), "is higher", verdicts._variance),
-        "probes": _claims(ml.probe_sweep(cache, seed=seed), "does best|reaches"),
-        "tokens": _claims(ml.token_sweep(cache, seed=seed), "part ways"),
-        "abstention": _claims(gate, "beats chance|takes accuracy", verdicts._abstention),
-        "compare": _claims(ml.compare({"one": calibration, "other": test}, seed=seed), "has a locus"),
+        "locality": _claims(locality, "Some heads|looks nearer|too little")
+        or verdicts._locality(locality)[0] == "reversed",
+        "variance": _claims(ml.variance_sweep(cache, seed=seed), "^The residual|is higher", verdicts._variance),
+        "probes": _claims(ml.probe_sweep(cache, seed=seed), "can tell|does best|reaches"),
+        "tokens": _claims(ml.token_sweep(cache, seed=seed), "starts to differ"),
+        "abstention": _claims(gate, "beats chance|takes accuracy|(raises|lowers) accuracy", verdicts._abstention),
+        "compare": _claims(ml.compare({"one": calibration, "other": test}, seed=seed), "differs between|differs at"),
     }
 
 

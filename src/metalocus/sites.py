@@ -170,11 +170,6 @@ class Site:
         return str(self) if self.position == "last" else f"{self}@{self.position}"
 
 
-def head_name(layer: int, head: int) -> str:
-    """As in `L22H3`, which is how every sentence and label writes a head."""
-    return str(Site("head", layer, head))
-
-
 def position_order(position: int | str) -> tuple[int, int]:
     """A sort key that follows the text: indices from the start, the subject, indices from the end, then the rest."""
     if isinstance(position, int):

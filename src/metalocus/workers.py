@@ -33,6 +33,10 @@ class Workers:
         return self.state is None or self.state.is_main_process
 
     @property
+    def count(self) -> int:
+        return 1 if self.state is None else self.state.num_processes
+
+    @property
     def device(self) -> str | None:
         return None if self.state is None else str(self.state.device)
 

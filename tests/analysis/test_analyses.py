@@ -56,8 +56,8 @@ def test_one_class_categories_are_counted_and_cannot_make_a_locus():
     sweep = ml.variance_sweep(cache)
     assert sweep.locus == []
     assert "2 of 2 categories (300 questions)" in sweep.caveats[0]
-    assert "cannot be told" in str(ml.entropy_test(cache))
-    assert "cannot be told" in str(ml.probe_sweep(cache, layers=[3]))
+    assert "cannot be compared" in str(ml.entropy_test(cache))
+    assert "cannot be compared" in str(ml.probe_sweep(cache, layers=[3]))
     assert "higher for real questions at block 3" in str(
         ml.variance_sweep(cache.relabel("category", names=("real", "invented")))
     )
@@ -133,7 +133,7 @@ def test_a_probe_finds_a_planted_direction_only_where_it_is():
     assert (direction / direction.norm()).numpy() == pytest.approx(raw / np.linalg.norm(raw), abs=1e-4)
     assert direction.argmax() == 5
     assert (states[KNOWN].mean(0) - states[~KNOWN].mean(0) - direction) @ direction == pytest.approx(0, abs=1e-4)
-    assert "Before the answer, a linear probe is not shown to beat chance" in str(result)
+    assert "from unknown ones after the answer. Before the answer, it is not shown to beat chance" in str(result)
 
 
 @pytest.mark.parametrize("analysis", [ml.entropy_test, ml.head_locality, ml.variance_sweep, ml.probe_sweep])

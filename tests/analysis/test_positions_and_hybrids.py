@@ -28,7 +28,8 @@ def test_variance_is_swept_where_it_is_asked_for(cache):
     sweep, states = ml.variance_sweep(cache, position="subject"), cache.resid(2, position="subject").double().numpy()
     row, variance = sweep.frame.query("layer == 2").iloc[0], states.var(axis=1, ddof=1)
     assert (sweep.locus, ml.variance_sweep(cache).locus) == ([2], [])
-    assert "at the subject is higher for known questions at block 2" in sweep.finding
+    assert "variance at the subject differs" in sweep.finding
+    assert "higher for known questions at block 2" in sweep.finding
     assert row.u == mannwhitneyu(variance[KNOWN], variance[~KNOWN]).statistic
     assert row.known_mean == pytest.approx(variance[KNOWN].mean())
     assert row.known_norm == pytest.approx(np.linalg.norm(states[KNOWN], axis=1).mean())
@@ -38,7 +39,7 @@ def test_variance_is_swept_where_it_is_asked_for(cache):
 def test_a_probe_and_its_direction_read_any_position(cache):
     there, usual = (ml.probe_sweep(cache, layers=[1, 2], **options) for options in ({"position": "subject"}, {}))
     assert there.frame.query("passes")[["layer", "position"]].to_numpy().tolist() == [[2, "subject"]]
-    assert there.finding.startswith("At the subject, a linear probe does best at block 2")
+    assert "from unknown ones at the subject. At the subject, it does best at block 2" in there.finding
     assert not usual.frame.passes.any()
     assert there.direction(2, position="subject").argmax() == 3
     assert torch.allclose(there.direction(2, position="subject"), usual.direction(2, position="subject"), atol=1e-4)

@@ -206,11 +206,11 @@ def test_a_runs_traces_find_a_planted_mechanism_at_their_default_size_and_nothin
         return trace_of(gaps, stream).finding, trace_of(gaps, {"last": heads}, "head").finding
 
     found = [world(seed, 1) for seed in range(10)]
-    assert all("leaves the subject at block 26" in stream for stream, _ in found)
+    assert all(stream.startswith("At block 26, what tells") for stream, _ in found)
     assert sum("most of all L26H10" in heads for _, heads in found) >= 8
     assert sum(heads.startswith("Patching L26H10 makes") for _, heads in found) >= 8
     in_noise = [words for seed in range(10) for words in world(seed, 0)]
-    assert sum(bool(re.search("recover part|leaves|^Patching", words)) for words in in_noise) <= 1
+    assert sum(bool(re.search("recover part|moves from|^Patching", words)) for words in in_noise) <= 1
 
 
 def test_steering_finds_a_steep_direction_at_the_default_size():

@@ -45,13 +45,22 @@ def results(out):
 
 def test_run_report_ask_and_compare(cli, flags, tmp_path, monkeypatch):
     one, two = tmp_path / "one", tmp_path / "two"
+    opened = []
+    monkeypatch.setattr("typer.launch", opened.append)
     printed, error = cli("run", *flags, "--out", one)
     first = results(one)
     assert not error
     assert [claim["id"] for claim in first["claims"]] == ["entropy", "locality", "variance", "abstention", "patching"]
-    assert all(f"The paper: {c['claim']}" in printed and c["effect"]["low"] is not None for c in first["claims"])
+    assert all(c["found"][1:] in " ".join(printed.split()) and c["effect"]["low"] is not None for c in first["claims"])
+    _loading, forecast, *ending, where = printed.splitlines()
+    assert forecast.startswith("With 60 questions, this will take roughly")
+    assert len(ending) < 26
+    assert max(map(len, ending)) <= 100
+    assert where.endswith(str(one / "report.html"))
+    assert not opened
 
-    cli(*shlex.split(first["run"]["command"])[1:], "--out", two)
+    cli(*shlex.split(first["run"]["command"])[1:], "--out", two, "--open")
+    assert opened == [str(two / "report.html")]
     assert results(two) == first
 
     printed, _ = cli("ask", one, "Who?", "--method", "entropy")
@@ -126,7 +135,7 @@ def test_two_processes_resume_one_processs_run_and_agree_with_it(cli, flags, tmp
     loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, env=os.environ | loopback)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Wrote") == 1
+    assert done.stdout.count("this will take") == done.stdout.count("report.html") == 1
     for read in (lambda out: ml.Cache.open(out / "cache").frame, lambda out: pd.read_parquet(out / "replay.parquet")):
         pd.testing.assert_frame_equal(read(shared), read(alone), atol=1e-4)
     assert [c["verdict"] for c in results(shared)["claims"]] == [c["verdict"] for c in results(alone)["claims"]]

@@ -40,8 +40,8 @@ def test_words_intervals_tests_and_figures_agree(effect):
         assert stated
         assert all((float(low) > 0 or float(high) < 0) == (float(p) <= 0.05) for low, high, p in stated)
     assert ("No difference" in str(entropy)) == (entropy.beyond.low <= 0 <= entropy.beyond.high)
-    assert ("No locus" in str(variance)) == (variance.beyond.low <= 0 <= variance.beyond.high)
-    assert ("None of the" in str(locality)) == (locality.beyond.low <= 0 <= locality.beyond.high)
+    assert ("No block" in str(variance)) == (variance.beyond.low <= 0 <= variance.beyond.high)
+    assert ("largest effect size" in str(locality)) == (locality.beyond.low <= 0 <= locality.beyond.high)
     for sweep, no_effect in ((variance, 0), (ml.probe_sweep(cache, position="prompt"), 0.5)):
         band, points = [trace for trace in sweep.plot().data if "with controls" in (trace.legendgroup or "")]
         low, high = band.y[: len(points.y)], band.y[-2 : len(points.y) - 1 : -1]
@@ -60,7 +60,7 @@ def test_the_rivals_are_shown():
 def test_groups_that_length_separates_are_not_testable():
     known = np.arange(60) < 30
     result = ml.entropy_test(synthetic.cache(known, lengths=10 + known, entropy=2.0 + known))
-    assert "cannot be told" in str(result)
+    assert "cannot be compared" in str(result)
 
 
 @pytest.mark.parametrize("kind", ["rewordings", "groups"])

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,28 @@ from metalocus.study.verdicts import judge
 from tests import synthetic, worlds
 
 KNOWN = synthetic.labels(400)
+PEAK = "the residual stream's variance differs between known and unknown questions, and where it differs most, it is"
+ABSTAINING = "abstaining when entropy or variance signals doubt"
+OPENINGS = {
+    1: [
+        "Agrees with the paper: the model is surer of its first token on known",
+        "Agrees with the paper: attention heads look about as far back",
+        f"Agrees with the paper: {PEAK} higher on known",
+        f"Agrees with the paper: {ABSTAINING} raises",
+    ],
+    0: [
+        "Does not confirm the paper: no difference",
+        "Agrees with the paper: attention heads look about as far back",
+        "Does not confirm the paper: no block was found",
+        "Does not confirm the paper: ",
+    ],
+    -1: [
+        "Against the paper: the model is less sure of its first token on known",
+        "Against the paper: some heads do look nearer or further back",
+        f"Against the paper: {PEAK} lower on known",
+        f"Agrees with the paper: {ABSTAINING} raises",
+    ],
+}
 
 
 def world(sign, known=KNOWN, **options):
@@ -32,7 +55,12 @@ def world(sign, known=KNOWN, **options):
     ],
 )
 def test_verdicts_follow_the_planted_world(sign, verdicts):
-    assert [claim.verdict for claim in judge(observe(world(sign), seed=0), "No model.")] == [*verdicts, "not testable"]
+    claims = judge(observe(world(sign), seed=0), "No model.")
+    assert [claim.verdict for claim in claims] == [*verdicts, "not testable"]
+    for claim, opening in zip(claims, [*OPENINGS[sign], "No verdict: the effect of patching"], strict=True):
+        assert claim.sentence.startswith(opening)
+        assert not re.search(r"\d|\. ", claim.sentence)  # one sentence, and the numbers come after it
+    assert ("most of all L1H1" in claims[1].evidence) == ("most of all L1H1" in claims[1].reason) == (sign < 0)
 
 
 def test_a_gain_that_a_rival_explains_is_no_verdict_and_is_not_shown_as_one():

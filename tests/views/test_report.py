@@ -120,6 +120,10 @@ def test_a_verdict_and_its_section_have_one_source_whatever_the_target(tmp_path)
     study = Study(cache, observe(cache, seed=0, coverage=0.9), Replay(), {})
     study.write_page(tmp_path / "report.html")
     text = visible_text(tmp_path / "report.html")
-    assert text.count(study.claims[3].reason) == 2
+    assert text.count(study.claims[3].reason) == text.count(study.claims[3].evidence) == 1
+    assert all(
+        f"{study.seen.papers_gate.accuracy:.1%}" in words
+        for words in (study.claims[3].reason, study.claims[3].evidence)
+    )
     assert "your target, a coverage of 90%" in text
     assert (tmp_path / "report.html").stat().st_size < 4e6

@@ -90,9 +90,10 @@ class Drift:
             return f"{len(self)} questions have been seen, and drift is judged from {FEWEST} on."
         if drifting := ", ".join(self.frame.query("drifts")["signal"]):
             return (
-                f"The last {len(self)} questions differ from calibration's in {drifting}. Calibrate on such questions."
+                f"The last {len(self)} questions differ in {drifting} from those that the abstainer was fitted on. "
+                "Fit it on questions like these."
             )
-        return f"The last {len(self)} questions show no drift from calibration's."
+        return f"The last {len(self)} questions show no drift from those that the abstainer was fitted on."
 
     def __repr__(self) -> str:
         return f"<Drift: {self}>"

@@ -1,6 +1,6 @@
 """How well an abstainer does on questions that it has not seen."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -83,13 +83,17 @@ def evaluate(cache: Cache, scorer: Scorer, threshold: float, description: str, s
     finding = _finding(frame, method, len(known))
     if n_ungraded := cache.ungraded.sum():
         finding += f" {n_ungraded:,} of the answers could not be graded, and count as wrong."
-    caveats = [description, f"F1 is {value['f1']:.3f}; abstaining on everything would score {value['trivial_f1']:.3f}."]
+    caveats = [
+        description,
+        f"F1 for catching wrong answers is {value['f1']:.3f}. "
+        f"Abstaining on everything would score {value['trivial_f1']:.3f}.",
+    ]
     if groups.strata.any():
         within = _effect(frame, "auroc_within")
         caveats.append(f"Some of the score may only tell easy categories from hard ones: {groups.scope}, {within}.")
     caveats += rivals_in_words(groups.rivals)
     if (n_units := groups.units.max() + 1) < len(known):
-        caveats.append(f"Repeats and rewordings keep their weight, but intervals rest on the {n_units:,} units.")
+        caveats.append(f"Intervals count repeats and rewordings once, and so rest on {n_units:,} questions.")
     curves = [_curve(own, known, groups.units).assign(score=name) for name, own in (alone | {method: scores}).items()]
     return Evaluation(
         frame=frame,
@@ -184,27 +188,37 @@ def _effect(frame: pd.DataFrame, metric: str) -> Effect:
 
 
 def _finding(frame: pd.DataFrame, method: str, n: int) -> str:
-    value, beyond = frame.set_index("metric")["value"], _effect(frame, "auroc_beyond")
-    words = f"On {n:,} unseen questions, the score “{METHOD_NAMES[method]}” has {_effect(frame, 'auroc')}"
-    if method != "entropy":
-        words += f" ({replace(_effect(frame, 'auroc_over_entropy'), name='AUROC minus entropy’s')})"
-    if np.isnan(beyond.value):
-        words += f". The groups do not overlap in category, {RIVALS}, so the score cannot be told from those."
-    else:
-        standing = {1: "beats chance", 0: "is not shown to beat chance", -1: "does worse than chance"}
-        words += f". After controlling for category, {RIVALS}, it {standing[_side(beyond, 0.5)]} ({beyond})."
+    value, gain = frame.set_index("metric")["value"], _effect(frame, "accuracy_gain")
+    abstaining, score = f"Abstaining by the score “{METHOD_NAMES[method]}”", _on_the_score(frame, method)
     if value["coverage"] in (0, 1):
-        return f"{words} It {'answers' if value['coverage'] else 'abstains on'} every question."
-    gain, before, after = _effect(frame, "accuracy_gain"), value["baseline_accuracy"], value["accuracy"]
-    if shown_gain(gain, beyond):
-        accuracy = f"That takes accuracy from {before:.1%} to {after:.1%}"
+        outcome = "answers every question" if value["coverage"] else "answers no question"
+        return f"{abstaining} gains nothing, as the model then {outcome}. It was tried on {n:,} unseen ones. {score}"
+    before, after = value["baseline_accuracy"], value["accuracy"]
+    side_by_side = f"and is right on {after:.1%} of those against {before:.1%} of all"
+    if shown := shown_gain(gain, _effect(frame, "auroc_beyond")):
+        opening = f"{abstaining} {'raises' if shown > 0 else 'lowers'} accuracy."
+        accuracy = f"which takes accuracy from {before:.1%} to {after:.1%}"
+    elif _side(gain, 0):
+        opening = f"{abstaining} is not shown to do more than going by a question's category, length or the like."
+        accuracy = f"{side_by_side}, a gap that the controls may explain"
     else:
-        standing_of_gap = "a gap that the controls may explain" if _side(gain, 0) else "no detectable difference"
-        accuracy = f"Accuracy is {after:.1%} on those it answers and {before:.1%} on all, which is {standing_of_gap}"
+        opening, accuracy = f"{abstaining} makes no detectable difference to accuracy.", side_by_side
     return (
-        f"{words} It answers {value['coverage']:.0%} of them, and catches {value['recall']:.0%} of wrong answers at "
-        f"{value['precision']:.0%} precision. {accuracy} ({gain})."
+        f"{opening} The model answers {value['coverage']:.0%} of {n:,} unseen questions, {accuracy} ({gain}). It "
+        f"withholds {value['recall']:.0%} of its wrong answers, and {value['precision']:.0%} of those it withholds are "
+        f"wrong. {score}"
     )
+
+
+def _on_the_score(frame: pd.DataFrame, method: str) -> str:
+    beyond = _effect(frame, "auroc_beyond")
+    words = f"At telling wrong answers from right ones, the score has {_effect(frame, 'auroc')}"
+    if method != "entropy":
+        words += f", which differs from that of entropy alone by {_effect(frame, 'auroc_over_entropy').interval}"
+    if np.isnan(beyond.value):
+        return f"{words}. That might come from category, {RIVALS}, as the groups do not overlap in those."
+    standing = {1: "beats chance", 0: "is not shown to beat chance", -1: "does worse than chance"}
+    return f"{words}. After controlling for category, {RIVALS}, it {standing[_side(beyond, 0.5)]} ({beyond})."
 
 
 def _shares(known: Known, abstained: Abstained) -> dict[str, tuple[np.ndarray, np.ndarray]]:

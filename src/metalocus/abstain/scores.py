@@ -100,7 +100,7 @@ class Scorer:
         )
         words = f"High entropy and {reading} point to a wrong answer."
         if not self.locus_found:
-            words += " The calibration questions showed no locus, so that is their strongest block."
+            words += " On the calibration questions no block's variance passed the test, so that is the best one."
         if self.method == "kl_score":
             words += (
                 f" Entropy has weight {self.arrays['mix'][0]:.2f} in the paper's Knowledge Landscape score, which is "

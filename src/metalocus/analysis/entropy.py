@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import CONTROLLED, Groups, effect_of
+from metalocus.analysis.groups import RIVALS, Groups, effect_of
 from metalocus.cache.cache import Cache
 from metalocus.errors import warn
 from metalocus.stats import Effect
@@ -57,13 +57,13 @@ def entropy_test(cache: Cache, *, by_category: bool = True) -> EntropyTest:
     frame["auroc"] = (1 + frame["r"]) / 2
     row = frame.iloc[0]
     effect, beyond = effect_of(row, "r_within", "p_within"), effect_of(row, "r_beyond", "p_beyond")
-    finding = _finding(groups, row, effect, beyond)
+    finding = _finding(groups, row, beyond)
 
     tokens = (
         questions["first_token"].value_counts(normalize=True).head(10).rename_axis("token").reset_index(name="share")
     )
     commonest = ", ".join(f"{token!r} ({share:.0%})" for token, share in tokens.head(3).itertuples(index=False))
-    caveats = [*groups.caveats, f"The commonest first tokens are {commonest}."]
+    caveats = [*groups.caveats, _without_controls(row, effect, beyond), f"The commonest first tokens are {commonest}."]
     if tokens["share"][0] > DOMINANT:
         dominance = (
             f"{tokens['share'][0]:.0%} of answers begin with {tokens['token'][0]!r}, so entropy measures phrasing "
@@ -89,17 +89,21 @@ def entropy_test(cache: Cache, *, by_category: bool = True) -> EntropyTest:
     )
 
 
-def _finding(groups: Groups, row: pd.Series, effect: Effect, beyond: Effect) -> str:
+def _finding(groups: Groups, row: pd.Series, beyond: Effect) -> str:
     first, second = groups.names
-    evidence = f"{beyond}, {groups.scope}, {CONTROLLED}"
+    means = f"Mean entropy is {row['known_mean']:.2f} nats for {first} and {row['unknown_mean']:.2f} for {second}."
     if np.isnan(beyond.value):
-        words = groups.untestable()
-    elif beyond.is_significant:
+        return f"{groups.untestable()} {means}"
+    if beyond.is_significant:
         word = "lower" if beyond.value > 0 else "higher"
-        words = f"First-token entropy is {word} for {first} than for {second} questions: {evidence}."
+        opening = f"First-token entropy is {word} for {groups.first_in_words} than for {second} ones."
     else:
-        words = f"No difference in first-token entropy was detected: {evidence}."
-    if not np.isnan(effect.value) and effect != beyond:
-        words += f" Without those controls, {replace(effect, p=None)}."
-    means = f"Means are {row['known_mean']:.2f} nats for {first} and {row['unknown_mean']:.2f} for {second}"
-    return f"{words} {means}; the pooled AUROC is {row['auroc']:.3f}."
+        opening = f"No difference in first-token entropy was detected between {groups.both_in_words}."
+    return f"{opening} {means} The effect size is {beyond}. {groups.method_in_words}"
+
+
+def _without_controls(row: pd.Series, effect: Effect, beyond: Effect) -> str:
+    pooled = f"Over all questions at once, entropy tells the groups apart with an AUROC of {row['auroc']:.3f}."
+    if np.isnan(effect.value) or effect == beyond:
+        return pooled
+    return f"Without controlling for {RIVALS}, {replace(effect, p=None)}. {pooled}"

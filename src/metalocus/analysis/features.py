@@ -12,7 +12,6 @@ from torch import Tensor
 from metalocus.analysis.firing import Firing, choosing_half
 from metalocus.analysis.groups import (
     CONFOUNDED,
-    CONTROLLED,
     FEWEST,
     Groups,
     checked_cache,
@@ -200,10 +199,10 @@ def _finding(features: Features, held_out: Groups, tested: pd.DataFrame, positio
             f"Of {len(features):,} {noun}s, {best} chosen on {n_choosing:,} questions and tested on {n_held_out:,} "
             "others"
         )
-    method += f", {held_out.scope}, {CONTROLLED}."
+    method += f". {held_out.method_in_words}"
     rates = (
         f"In the test, {noun} {top['feature']} fires on {top['held_out_known']:.0%} of the {first} questions and "
-        f"{top['held_out_unknown']:.0%} of the {second} ones ({checked_effect(top)})."
+        f"{top['held_out_unknown']:.0%} of the {second} ones (effect size {checked_effect(top)})."
     )
     if passing.empty:
         return f"No {noun} {place} is shown to tell {apart}. {method} {rates}"

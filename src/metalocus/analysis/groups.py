@@ -9,19 +9,21 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from metalocus.cache.cache import Cache
+from metalocus.cache.cache import NAMES, Cache
 from metalocus.errors import InputError, NotTestableError
 from metalocus.sites import EMBEDDING, block_of, hf_index, kind_of
 from metalocus.stats import Effect, Known, Strata, Units, Values, matched_strata, rank_biserial, within_strata
 
 FEWEST = 3  # of each label; with fewer, no two-sided test can reach 0.05 at usual sizes
 RIVALS = "prompt length, answer length and the embedding"
-CONTROLLED = f"after controlling for {RIVALS}"
 CONFOUNDED = (
-    "Every category holds one group only, so the groups cannot be told from the categories. "
+    "The groups cannot be compared: every category holds one group only, so a difference might be one of category. "
     "Add questions, or pass by_category=False if the categories are the groups."
 )
-SEPARATED = f"The groups do not overlap in {RIVALS}, so they cannot be told from those. Add questions that do."
+SEPARATED = (
+    f"The groups cannot be compared: they do not overlap in {RIVALS}, so a difference might come from those. "
+    "Add questions in which they do."
+)
 
 
 @dataclass(frozen=True)
@@ -60,14 +62,14 @@ class Groups:
             if not mixed.all():
                 notes.append(
                     f"{(~mixed).sum()} of {len(mixed)} categories ({(~mixed)[strata].sum():,} questions) hold one "
-                    "group only, and are left out of the within-category check."
+                    "group only, and are left out of the comparison within categories."
                 )
         if len(labelled) < len(cache):
             notes.append(f"{len(cache) - len(labelled):,} questions have no label and are left out.")
         if (n_units := labelled.units.max() + 1) < len(labelled):
             notes.append(
-                f"Repeats, rewordings and named groups make the {len(labelled):,} questions {n_units:,} units. The "
-                "checks count each unit once; the paper's pooled tests do not, so their p-values are too small."
+                f"The {len(labelled):,} questions count as {n_units:,}, as repeats, rewordings and each named group "
+                "count once. The paper's own tests count them all, so their p-values are too small."
             )
         return cls(labelled, known, strata, cache.names, scope, tuple(notes), _rival_values(labelled, position))
 
@@ -96,8 +98,29 @@ class Groups:
     def caveats(self) -> tuple[str, ...]:
         n_matched, notes = self.is_matched.sum(), [*self.notes, *rivals_in_words(self.rivals)]
         if 0 < n_matched < len(self.known) / 2:
-            notes.append(f"Only {n_matched:,} of {len(self.known):,} questions can be matched in the rivals.")
+            notes.append(
+                f"The comparison rests on only {n_matched:,} of {len(self.known):,} questions. The rest have no match "
+                f"in the other group for category, {RIVALS}."
+            )
+        notes.append(
+            f"The effect size r runs from −1 to 1. It is 0 for no difference, and above 0 where {self.names[1]} "
+            "questions have the larger values. Brackets hold 95% intervals."
+        )
         return tuple(notes)
+
+    @property
+    def first_in_words(self) -> str:
+        """The first group, for a finding's opening sentence."""
+        return f"{self.names[0]} questions" + " (those answered right)" * (self.names == NAMES)
+
+    @property
+    def both_in_words(self) -> str:
+        return f"{self.first_in_words} and {self.names[1]} ones"
+
+    @property
+    def method_in_words(self) -> str:
+        """The sentence that says how `beyond` compares."""
+        return f"The comparison is {self.scope}, and controls for {RIVALS}."
 
     def compare(
         self, values: Values, *, strata: Strata | None = None, alternative: str = "two-sided", **options: Any
@@ -166,7 +189,8 @@ def strongest(frame: pd.DataFrame) -> pd.Series:
 def rivals_in_words(rivals: pd.DataFrame) -> list[str]:
     """One sentence, or none if the rivals could not be tested."""
     parts = [f"{row.rival} {row.auroc:.3f}" for row in rivals.dropna(subset="auroc").itertuples()]
-    return [f"The rivals, which need no knowledge, have these AUROCs: {', '.join(parts)}."] if parts else []
+    opening = "Lengths and embeddings are controlled for, as they might tell the groups apart with no knowledge."
+    return [f"{opening} Alone, their AUROCs (0.5 is guessing) are: {', '.join(parts)}."] if parts else []
 
 
 def site_frame(cache: Cache, sites: Sequence[str]) -> pd.DataFrame:

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import CONTROLLED, Groups, checked_effect, checked_r, effect_of, strongest
+from metalocus.analysis.groups import Groups, checked_effect, checked_r, effect_of, strongest
 from metalocus.cache.cache import Cache
 from metalocus.errors import NotTestableError, checked_fraction
+from metalocus.sites import Site
 from metalocus.stats import LEVEL, Effect, Values
 from metalocus.views.observations import locality_figure
 from metalocus.views.result import Result, blocks_in_words
@@ -104,11 +105,12 @@ def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = 
     sinks = int((frame["sink"][members["global"]] > SINK).sum())
     caveats = (
         *groups.caveats,
-        f"The paper's test, which ignores prompt length, gives p = {types['p'][0]:.2g} for local heads and "
-        f"p = {types['p'][1]:.2g} for global ones. Short prompts score as more local, so the check compares "
-        "prompts of like length.",
+        "A head is the more local, the more it attends to nearby tokens. The paper calls the top quarter local "
+        "and the bottom one global. Its "
+        f"test, which ignores prompt length, gives p = {types['p'][0]:.2g} for local heads and p = {types['p'][1]:.2g} "
+        "for global ones. Short prompts score as more local, so the finding compares prompts of like length.",
         f"{sinks} of the {members['global'].sum()} global heads put most of their attention on the first token. "
-        "Such a head is a sink, and not diffuse.",
+        "Such a head is an attention sink: it rests there, and does not read the whole prompt.",
     )
     return HeadLocality(
         frame=frame,
@@ -136,24 +138,31 @@ def _blocks_with_attention(cache: Cache) -> tuple[list[int], list[str]]:
 
 
 def _finding(groups: Groups, frame: pd.DataFrame, types: pd.DataFrame, top: pd.Series, min_effect: float) -> str:
-    effect, count, head = checked_effect(top), int(frame["differs"].sum()), f"{top['layer']}.{top['head']}"
+    effect, count, head = checked_effect(top), int(frame["differs"].sum()), Site("head", top["layer"], top["head"])
     if np.isnan(effect.value):
         return groups.untestable()
 
-    def verb(row: pd.Series) -> str:
-        if row["differs"]:
-            return f"are more local for {groups.higher(row['r_beyond'])} questions"
-        return "differ too little to count" if row["significant"] else "show no detectable difference"
-
-    by_type = " and ".join(
-        f"{row['type']} heads {verb(row)} ({checked_effect(row)})" for _, row in types[2:].iterrows()
-    )
+    own_rows, first, second = types[2:], groups.first_in_words, groups.names[1]
+    if count or own_rows["differs"].any():
+        opening = f"Some heads look nearer or further back on {first} than on {second} ones."
+    else:
+        enough = ", by enough to count" * bool(effect.is_significant or own_rows["significant"].any())
+        opening = f"No head is shown to look nearer or further back on {first} than on {second} ones{enough}."
     if count:
         single = (
-            f"{count} of {len(frame)} single heads differ; most of all head {head}, which is more local for "
-            f"{groups.higher(effect.value)} questions ({effect})."
+            f"That is so for {count} of {len(frame)} heads, most of all {head}, which looks nearer on "
+            f"{groups.higher(effect.value)} questions (effect size {effect})."
         )
     else:
-        how = f"by as much as |r| = {min_effect:g}" if effect.is_significant else "after correction"
-        single = f"None of the {len(frame)} single heads differs {how} (the largest, head {head}: {effect})."
-    return f"{groups.scope.capitalize()}, {CONTROLLED}, {by_type}. {single}"
+        needed = f", and one needs to reach ±{min_effect:g}" * effect.is_significant
+        single = f"Of {len(frame)} heads, {head} has the largest effect size ({effect}){needed}."
+
+    def differ(row: pd.Series) -> str:
+        if row["differs"]:
+            return f"looks nearer on {groups.higher(row['r_beyond'])} questions ({checked_effect(row)})"
+        how = "differs too little to count" if row["significant"] else "shows no detectable difference"
+        return f"{how} ({checked_effect(row)})"
+
+    nearest, furthest = (differ(row) for _, row in own_rows.iterrows())
+    by_type = f"As a whole, the most local quarter of heads {nearest}, and the least local quarter {furthest}."
+    return f"{opening} {single} {by_type} {groups.method_in_words}"

@@ -10,9 +10,10 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 from torch import Tensor
 
-from metalocus.analysis.groups import CONTROLLED, Groups, rivals_in_words, site_frame, sites_with_values
+from metalocus.analysis.groups import Groups, rivals_in_words, site_frame, sites_with_values
 from metalocus.analysis.ridge import FOLDS, Ridge, fit_ridge, folds_of
 from metalocus.cache.cache import Cache, checked_position
+from metalocus.console import in_a_list
 from metalocus.errors import InputError
 from metalocus.progress import ProgressBar
 from metalocus.sites import EMBEDDING, RESIDUAL_KINDS, resid_post
@@ -98,7 +99,7 @@ def probe_sweep(
         *groups.notes,
         *notes,
         *rivals_in_words(rivals),
-        "The best site is picked after the fact, so its AUROC is a little high; fit_abstainer gives an honest one.",
+        "The best site is picked after the fact, so its AUROC is a little high. That of fit_abstainer is not.",
         "With shuffled labels, AUROC runs from {:.3f} to {:.3f}.".format(*frame["shuffled_auroc"].agg(["min", "max"])),
     ]
     for kind, rows in extra[extra["position"] == positions[0]].groupby("kind"):
@@ -225,23 +226,27 @@ def _finding(groups: Groups, frame: pd.DataFrame, entropy: Effect, rivals: pd.Da
         return " ".join([groups.untestable(), *rivals_in_words(rivals)])
     best = rivals.loc[rivals["auroc"].idxmax()]
     by_position = [
-        f"{PLACES[str(position)].capitalize()}, a linear probe {_best(rows)}."
+        f"{PLACES[str(position)].capitalize()}, it {_best(rows)}."
         for position, rows in frame.groupby("position", sort=False)
     ]
+    if places := [PLACES[position] for position in frame["position"][frame["passes"]].unique()]:
+        opening = f"A linear probe can tell {groups.first_in_words} from {groups.names[1]} ones {in_a_list(places)}."
+    else:
+        opening = f"A linear probe is not shown to tell {groups.first_in_words} from {groups.names[1]} ones."
     return (
-        f"{' '.join(by_position)} These are {groups.scope}, {CONTROLLED}. Without those controls, first-token entropy "
-        f"has {entropy}, and the best of the rivals, {best['rival']}, has {best['auroc']:.3f}."
+        f"{opening} {' '.join(by_position)} {groups.method_in_words} Without those controls, first-token entropy has "
+        f"{entropy}, and the strongest of the controls, {best['rival']}, has {best['auroc']:.3f}."
     )
 
 
 def _best(rows: pd.DataFrame) -> str:
     """The best site that passes, or else the best of all, with the interval that holds for all sites at once."""
     if rows["auroc_beyond"].isna().all():
-        return "cannot be told from the rivals, in which the groups do not overlap"
+        return "cannot be tested, as the groups do not overlap in what is controlled for"
     top = rows.sort_values(["passes", "auroc_beyond", "auroc"], ascending=False, kind="stable").iloc[0]
     checked = _auroc(top, "auroc_beyond", "_adjusted")
     if not top["passes"] and checked.value >= STRONG:
-        return f"reaches {checked}, but only {top['n_matched']} questions can be matched, too few to rule out chance"
+        return f"reaches {checked}, but on only {top['n_matched']} comparable questions, too few to rule out chance"
     if not top["passes"]:
         return f"is not shown to beat chance (at best {checked})"
     place = f"the {top['kind'].replace('_', ' ')}" if pd.isna(top["layer"]) else f"block {top['layer']}"

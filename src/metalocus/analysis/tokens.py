@@ -7,8 +7,8 @@ import pandas as pd
 from jaxtyping import Float
 from plotly.graph_objects import Figure
 
-from metalocus.analysis.groups import CONTROLLED, Groups, checked_cache, checked_effect, strongest
-from metalocus.cache.cache import Cache
+from metalocus.analysis.groups import Groups, checked_cache, checked_effect, strongest
+from metalocus.cache.cache import NAMES, Cache
 from metalocus.errors import InputError
 from metalocus.sites import is_whole_number
 from metalocus.stats import LEVEL, cell_means
@@ -62,8 +62,8 @@ def token_sweep(cache: Cache, *, by_category: bool = True, seed: int = 0) -> Tok
         finding = groups.untestable()
     else:
         sentences = [_in_words(groups, rows, onsets.get(name)) for name, rows in frame.groupby("measure")]
-        finding = " ".join([*sentences, f"All are {groups.scope}, {CONTROLLED}."])
-    lacking = "Locality is left out: the model has no attention, or some answers were captured without it."
+        finding = " ".join([*sentences, groups.method_in_words])
+    lacking = "Attention is left out: the model has no attention, or some answers were captured without it."
     return TokenSweep(
         frame=frame,
         finding=finding,
@@ -87,19 +87,24 @@ def _running_means(
 
 
 def _in_words(groups: Groups, rows: pd.DataFrame, onset: int | None) -> str:
-    noun = {"entropy": "entropy", "locality": "attention locality"}[rows["measure"].iloc[0]]
+    """Entropy's sentences open the finding, so they name the groups."""
+    is_entropy = rows["measure"].iloc[0] == "entropy"
+    noun, both = ("entropy", groups.both_in_words) if is_entropy else ("attention to nearby tokens", "them")
     if onset is None:
-        most = checked_effect(strongest(rows))
-        return f"No difference in {noun} was detected at any point of the answer (at most {most})."
+        return (
+            f"No difference in {noun} was detected between {both} at any point of the answer. The largest effect size "
+            f"is {checked_effect(strongest(rows))}."
+        )
     passing = rows[rows["passes"]]
     first, best = passing.iloc[0], strongest(passing)
-    words = (
-        f"In {noun}, the groups part ways {'at the first token' if onset == 1 else f'within {onset} tokens'}, with "
-        f"{groups.higher(first['r_beyond'])} answers higher ({checked_effect(first)})"
+    when = "at the answer's first token" if onset == 1 else f"within the answer's first {onset} tokens"
+    most = "the difference grows no larger later"
+    if best["tokens"] != onset:
+        most = f"the difference is largest over the first {best['tokens']} tokens ({checked_effect(best)})"
+    return (
+        f"{noun.capitalize()} starts to differ between {both} {when}. There it is higher for "
+        f"{groups.higher(first['r_beyond'])} (effect size {checked_effect(first)}), and {most}."
     )
-    if best["tokens"] == onset:
-        return f"{words}, and no further later."
-    return f"{words}, and most over {best['tokens']} ({checked_effect(best)})."
 
 
 def _curves(groups: Groups, tokens: pd.DataFrame) -> pd.DataFrame:
@@ -151,14 +156,14 @@ def show_tokens(cache: Cache, row: int) -> AnswerTokens:
     if tokens["token"].isna().any():
         caveats.append("This cache kept only the first token's text, so the others are shown by their ids.")
         tokens["token"] = tokens["token"].fillna(tokens["token_id"].map(" #{}".format))
-    label = "has no label" if pd.isna(about["known"]) else f"is {cache.names[not about['known']]}"
-    finding = f"Row {row} {label}" + ("" if pd.isna(about["gold"]) else f"; the gold answer is “{about['gold']}”")
     if tokens.empty:
-        finding += ". Its answer is empty."
+        finding = "The answer is empty."
     else:
-        finding += f". The model doubts most at {_peak(tokens, tokens['entropy'])}."
+        finding = f"The model doubts most at {_peak(tokens, tokens['entropy'], 'entropy')}."
         if question.response is not None:
-            finding += f" It is most surprised at {_peak(tokens, -tokens['logprob'])}."
+            finding += f" It is most surprised at {_peak(tokens, -tokens['logprob'], 'surprisal')}."
+    gold = "" if pd.isna(about["gold"]) else f", and the gold answer is “{about['gold']}”"
+    finding += f" The answer in row {row} {_label_in_words(about['known'], cache.names)}{gold}."
     sentences = one.sentences.assign(row=row)
     if sentences["doubt"].count() > 1:
         finding += f" Of its {len(sentences)} sentences, number {sentences['doubt'].argmax() + 1} has the most doubt."
@@ -172,6 +177,12 @@ def show_tokens(cache: Cache, row: int) -> AnswerTokens:
     )
 
 
-def _peak(tokens: pd.DataFrame, nats: pd.Series) -> str:
+def _label_in_words(known: bool | None, names: tuple[str, str]) -> str:
+    if pd.isna(known):
+        return "has no label"
+    return f"is marked {('right', 'wrong')[not known]}" if names == NAMES else f"is in the group “{names[not known]}”"
+
+
+def _peak(tokens: pd.DataFrame, nats: pd.Series, measure: str) -> str:
     token = tokens.loc[nats.idxmax()]
-    return f"position {token['position']}, “{token['token']}” ({nats.max():.2f} nats)"
+    return f"the token “{token['token']}” (position {token['position']}, {measure} {nats.max():.2f} nats)"

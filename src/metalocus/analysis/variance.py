@@ -9,7 +9,6 @@ from jaxtyping import Float
 from plotly.graph_objects import Figure
 
 from metalocus.analysis.groups import (
-    CONTROLLED,
     Groups,
     checked_effect,
     effect_of,
@@ -94,9 +93,10 @@ def variance_sweep(
     caveats = [
         *groups.caveats,
         *notes,
-        "The paper's rule, pooled and uncorrected p < 0.05, marks "
-        f"{blocks_in_words(blocks['layer'][blocks['paper_locus']])}.",
-        f"Variance is nearly the squared norm: at block {top['layer']} the mean norms are {top['known_norm']:.4g} "
+        "The paper calls the blocks where variance differs the locus. Its looser rule, p < 0.05 with no controls and "
+        f"no allowance for testing many blocks, marks {blocks_in_words(blocks['layer'][blocks['paper_locus']])}.",
+        "Variance is taken across one token's dimensions, so it follows the squared norm. "
+        f"At block {top['layer']} the mean norms are {top['known_norm']:.4g} "
         f"({groups.names[0]}) and {top['unknown_norm']:.4g} ({groups.names[1]}), and the five largest dimensions hold "
         f"{top['top_share']:.0%} of the variance. probe_sweep shows what a linear probe finds at the same sites.",
     ]
@@ -105,8 +105,8 @@ def variance_sweep(
     for kind, rows_of_kind in frame[family != "residual"].groupby("kind"):
         best = strongest(rows_of_kind)
         caveats.append(
-            f"{rows_of_kind['passes'].sum()} of {len(rows_of_kind)} {kind} sites pass; the strongest is {best['hook']} "
-            f"({checked_effect(best)})."
+            f"Variance differs at {rows_of_kind['passes'].sum()} of {len(rows_of_kind)} {kind} sites. The largest "
+            f"effect size is at {best['hook']} ({checked_effect(best)})."
         )
     return VarianceSweep(
         frame=frame,
@@ -136,18 +136,22 @@ def _summaries(cache: Cache, sites: list[str], position: str) -> Float[np.ndarra
 
 
 def _finding(groups: Groups, locus: pd.DataFrame, top: pd.Series, position: str, min_effect: float) -> str:
-    effect, scope = checked_effect(top), f"{groups.scope}, {CONTROLLED}"
-    place = "" if position == "prompt" else f" {PLACES[position]}"
+    effect, variance = checked_effect(top), "residual stream's variance"
+    variance += "" if position == "prompt" else f" {PLACES[position]}"
     if np.isnan(effect.value):
-        return f"No locus can be tested{place}. {groups.untestable()}"
+        return groups.untestable()
     if locus.empty:
-        largest = f"No locus was detected{place}, {scope}. The largest effect is at block {top['layer']}: {effect}."
-        return f"{largest} A locus needs an |r| of at least {min_effect:g}." if effect.is_significant else largest
+        opening = f"No block was found where the {variance} differs between {groups.both_in_words}"
+        largest = f"The largest effect size is at block {top['layer']} ({effect})"
+        if effect.is_significant:
+            opening, largest = f"{opening} by enough to count", f"{largest}, and one needs to reach ±{min_effect:g}"
+        return f"{opening}. {largest}. {groups.method_in_words}"
     sides = " and ".join(
         f"for {name} questions at {blocks_in_words(blocks['layer'])}"
         for name, blocks in locus.groupby(locus["r_beyond"].map(groups.higher), sort=False)
     )
     return (
-        f"Residual variance{place} is higher {sides}, {scope}. "
-        f"The peak is block {top['layer']}, where {groups.higher(effect.value)} is higher: {effect}."
+        f"The {variance} differs between {groups.both_in_words}. It is higher {sides}. The difference is largest at "
+        f"block {top['layer']}, where it is higher for {groups.higher(effect.value)} (effect size {effect}). "
+        f"{groups.method_in_words}"
     )

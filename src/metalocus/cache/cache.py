@@ -207,13 +207,14 @@ class Cache:
 
     def __str__(self) -> str:
         known, cut = self._labels["known"], int((self.column("stop") == "length").sum())
-        counts = f"{known.sum():,} {self.names[0]}, {(~known).sum():,} {self.names[1]}"
+        first, second = ("known (answered right)", "unknown (answered wrong)") if self.names == NAMES else self.names
+        counts = f"{known.sum():,} {first}, {(~known).sum():,} {second}"
         if known.isna().any():
             counts += f", {known.isna().sum():,} without a label"
-        return printable(
-            f"{len(self):,} questions put to {self.manifest.model} ({self.manifest.dtype}): {counts}. "
-            f"{cut:,} of the answers ran into the limit of {self.manifest.max_new_tokens} tokens."
-        )
+        words = f"{len(self):,} questions put to {self.manifest.model} ({self.manifest.dtype}): {counts}."
+        if cut:
+            words += f" {cut:,} of the answers ran into the limit of {self.manifest.max_new_tokens} tokens."
+        return printable(words)
 
     def __repr__(self) -> str:
         return f"<Cache: {self}>"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from metalocus.capturing.observe import WINDOW
 from metalocus.capturing.session import Session
-from metalocus.console import Sentence
+from metalocus.console import Sentence, in_a_list
 from metalocus.engine.attention import attention_mass
 from metalocus.engine.edits import Text
 from metalocus.errors import InputError, NotTestableError
@@ -76,11 +76,11 @@ class Attention(Shown):
     @property
     def finding(self) -> str:  # type: ignore[override]
         side = self.folded()[0]
-        targets = ", ".join(
-            f"{head_name(head)} to “{side.tokens[row[-1].argmax()]}”"
+        targets = [
+            f"to “{side.tokens[row[-1].argmax()]}” in {head_name(head)}"
             for head, row in zip(side.heads, side.patterns, strict=True)
-        )
-        return Sentence(f"On “{self.question}”, the last token attends most, in each head: {targets}.")
+        ]
+        return Sentence(f"On “{self.question}”, the last token attends most {in_a_list(targets)}.")
 
     def view(self) -> View:
         return View(self.finding, [Chart.of(self.name, self.plot(), HeadPicker.of(self.folded()))])

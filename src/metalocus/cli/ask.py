@@ -16,7 +16,7 @@ def ask(
     device: Device = None,
     device_map: DeviceMap = None,
 ) -> None:
-    """Answer with a run's model, or abstain."""
+    """Put questions to a run's model, which abstains where it is likely to be wrong."""
     from metalocus.study.folder import open_abstainer
 
     abstainer = open_abstainer(folder, method)
@@ -24,4 +24,4 @@ def ask(
     for row in abstainer.answer(loaded, questions).itertuples():
         chance = f", chance of being right {row.probability:.0%}" if hasattr(row, "probability") else ""
         typer.echo(f"{row.question}\n  {'[abstains]' if row.abstained else row.answer}")
-        typer.echo(f"  ({abstainer.method} score {row.score:.2f}, threshold {abstainer.threshold:.2f}{chance})")
+        typer.echo(f"  ({abstainer.method} score {row.score:.2f}; abstains above {abstainer.threshold:.2f}{chance})")

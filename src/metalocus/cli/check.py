@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from metalocus.cli.options import Device, DeviceMap, Dtype, Revision
+from metalocus.cli.options import Device, DeviceMap, Dtype, Revision, no_loading_bar
 from metalocus.errors import InputError
 
 
@@ -19,7 +19,7 @@ def check(
     dtype: Dtype = None,
     revision: Revision = None,
 ) -> None:
-    """Compare results, speed and memory with plain transformers. Exits with 1 if a result is beyond its tolerance."""
+    """Compare results, speed and memory with plain transformers. Exits with 1 if the results differ too much."""
     if random_weights and device_map is not None:
         raise InputError("--random-weights builds the model on one device. Use --device in place of --device-map.")
     from metalocus.backends.load import load_model, random_model
@@ -28,7 +28,8 @@ def check(
     if random_weights:
         loaded = random_model(model, checking.WORDS, device=device, dtype=dtype, revision=revision)
     else:
-        loaded = load_model(model, device=device, dtype=dtype, revision=revision, device_map=device_map)
+        with no_loading_bar():
+            loaded = load_model(model, device=device, dtype=dtype, revision=revision, device_map=device_map)
     checked = checking.check(loaded)
     typer.echo(f"With random weights\n{checked}" if random_weights else str(checked))
     if not checked.passed:

@@ -13,7 +13,7 @@ def compare(
         "comparison.html"
     ),
 ) -> None:
-    """Set several runs on one axis of relative depth."""
+    """Compare several runs: where in each model right and wrong answers differ, and which answers changed."""
     from metalocus.study.compare import compare
     from metalocus.study.folder import open_run
     from metalocus.views.export import file_kind

@@ -26,21 +26,23 @@ def serve(
     fallback: Annotated[
         str | None, Option(help=f"An OpenAI-compatible base URL for withheld questions. Its key is ${FALLBACK_KEY}.")
     ] = None,
-    fallback_model: Annotated[str | None, Option(help="[default: the model that the caller named]")] = None,
-    fallback_timeout: Annotated[float, Option(help="Seconds, after which it abstains.")] = Settings.fallback_timeout,
+    fallback_model: Annotated[str | None, Option(help="The model to ask there. [default: the caller's choice]")] = None,
+    fallback_timeout: Annotated[
+        float, Option(help="Seconds to wait for the fallback before abstaining.")
+    ] = Settings.fallback_timeout,
     api_key: Annotated[str | None, Option(envvar=API_KEY, help="The key that callers must send.")] = None,
-    no_auth: Annotated[bool, Option("--no-auth", help="Listen beyond this machine without a key.")] = False,
+    no_auth: Annotated[bool, Option("--no-auth", help="Let other machines call without a key.")] = False,
     max_batch: Annotated[int, Option(help="Requests that are answered together.")] = Settings.max_batch,
-    max_queue: Annotated[int, Option(help="More that may wait. The rest get 429.")] = Settings.max_queue,
-    max_body_bytes: Annotated[int, Option(help="A larger request gets 413.")] = Settings.max_body_bytes,
-    max_prompt_tokens: Annotated[int, Option(help="A longer prompt gets 400.")] = Settings.max_prompt_tokens,
+    max_queue: Annotated[int, Option(help="Requests that may wait. Any more get status 429.")] = Settings.max_queue,
+    max_body_bytes: Annotated[int, Option(help="A larger request gets status 413.")] = Settings.max_body_bytes,
+    max_prompt_tokens: Annotated[int, Option(help="A longer prompt gets status 400.")] = Settings.max_prompt_tokens,
     max_tokens: Annotated[int, Option(help="The most that a caller's max_tokens can get.")] = Settings.max_tokens,
     model: MovedModel = None,
     device: Device = None,
     device_map: DeviceMap = None,
     token_budget: TokenBudget = None,
 ) -> None:
-    """Answer, abstain or escalate behind OpenAI's chat API."""
+    """Serve a run's model with OpenAI's chat API. In doubt, it abstains or asks another model."""
     given = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
     settings = Settings(**given, fallback_key=os.environ.get(FALLBACK_KEY))
     if missing := [name for name in _EXTRA if not find_spec(name)]:

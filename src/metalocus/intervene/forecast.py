@@ -23,22 +23,26 @@ def warn_if_long(backend: Backend, grid: Grid, pairs: Sequence[TokenPair], metri
     n_trials = len(grid.layers) * sum(len(grid.units(group)) for _, group in groups)
     tokens = sum((len(pair.target) - group.changeable[0]) * len(grid.units(group)) for pair, group in groups)
     blocks = sum(backend.n_layers - layer for layer in grid.layers) if method == "patch" else 0
-    block_size = sum(weight.numel() for weight in backend.model.blocks[0].parameters())
     head_size = 0 if metric.name == "logit_diff" else backend.d_model * backend.d_vocab
-    operations = 2 * (tokens * blocks * block_size + n_trials * head_size)
+    operations = 2 * (tokens * blocks * block_size(backend) + n_trials * head_size)
     many = n_trials > MANY * len(pairs)
     if operations < SMALL and not many:
         return
-    seconds = operations / (EFFICIENCY * _operations_a_second(backend)) + OVERHEAD * n_trials
+    seconds = operations / (EFFICIENCY * operations_a_second(backend)) + OVERHEAD * n_trials
     if seconds > LONG or (many and method == "patch"):
         warn(
-            f"This trace makes {n_trials:,} patches, which will take about {_in_words(seconds)} here. It is much "
+            f"This trace makes {n_trials:,} patches, which will take about {time_in_words(seconds)} here. It is much "
             "quicker with method='attribution', which estimates them all at once and makes the largest exactly; "
             "or give fewer layers, positions or pairs."
         )
 
 
-def _operations_a_second(backend: Backend) -> float:
+def block_size(backend: Backend) -> int:
+    return sum(weight.numel() for weight in backend.model.blocks[0].parameters())
+
+
+def operations_a_second(backend: Backend) -> float:
+    """Measured now, on a matrix product of the model's width, dtype and device."""
     rows, width = 1024 if backend.device.type == "cpu" else 8192, backend.d_model
     x, weight = (torch.ones(n, width, dtype=backend.dtype, device=backend.device) for n in (rows, width))
     times = []
@@ -49,7 +53,7 @@ def _operations_a_second(backend: Backend) -> float:
     return 2 * rows * width**2 / min(times)
 
 
-def _in_words(seconds: float) -> str:
+def time_in_words(seconds: float) -> str:
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"

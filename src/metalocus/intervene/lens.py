@@ -91,7 +91,7 @@ def logit_lens(model: Any, cache_or_questions: Any, *, prompt: Prompt | None = N
         tests = tests.rename_axis("layer").reset_index()
         comparison, caveats = _compared(groups, tests), groups.caveats
     note = (
-        "An early block need not use the last one's code, so a flat reading there does not show that nothing is known."
+        "An early block may hold the answer in a form that the unembedding cannot read, so a flat curve proves nothing."
     )
     finding = " ".join([*_arrival(curves, cache.names[0]), comparison])
     return LogitLens(frame=frame, finding=finding, caveats=(*caveats, note), curves=curves, tests=tests)
@@ -168,7 +168,7 @@ def _arrival(curves: pd.DataFrame, name: str) -> list[str]:
     if not stays_on_top.any():
         return []
     return [
-        f"For most {name} questions, the gold answer's first token is on top from block {stays_on_top.idxmax()} on."
+        f"For most {name} questions, the gold answer's first token ranks first from block {stays_on_top.idxmax()} on."
     ]
 
 
@@ -178,7 +178,13 @@ def _compared(groups: Groups, tests: pd.DataFrame) -> str:
         return groups.untestable()
     effect, differing = effect_of(top, "r_beyond", "p_beyond_adjusted"), tests[tests["p_beyond_adjusted"] <= LEVEL]
     if differing.empty:
-        return f"No difference in entropy was detected at any block, {groups.scope} (at most {effect})."
+        return (
+            f"No difference in entropy was detected at any block between {groups.both_in_words}. The largest effect "
+            f"size is {effect}. {groups.method_in_words}"
+        )
     sides = differing.groupby(differing["r_beyond"].map(groups.higher), sort=False)
     where = " and ".join(f"for {name} questions at {blocks_in_words(rows['layer'])}" for name, rows in sides)
-    return f"Entropy is higher {where}, {groups.scope}; most of all at block {top['layer']:.0f} ({effect})."
+    return (
+        f"Entropy is higher {where}. The difference is largest at block {top['layer']:.0f} (effect size {effect}). "
+        f"{groups.method_in_words}"
+    )

@@ -115,9 +115,10 @@ def summarise(
     layer = headline(tests) if metric is ENTROPY else largest_change(tests)
     top = rows_of(tests, PATCH).loc[layer]
     unavailable = tuple(name for name in controls if name not in ends)
+    spearman = f"{top['spearman']:.2f}".replace("-", "−")
     caveats = [
         f"By the paper's statistics at block {layer}, {top['negative_slopes']:.0%} of the pairs' curves slope down "
-        f"(Wilcoxon p = {top['wilcoxon_p']:.2g}), and the mean curve has Spearman ρ = {top['spearman']:.2f} and "
+        f"(Wilcoxon p = {top['wilcoxon_p']:.2g}), and the mean curve has Spearman ρ = {spearman} and "
         f"monotonicity p = {top['monotone_p']:.2g}. The last two prove nothing: a smooth curve is monotone with no "
         "effect too.",
     ]
@@ -254,8 +255,8 @@ def finding(tests: pd.DataFrame, layer: int, names: tuple[str, str], alpha: floa
     outcome, *reasons = _outcome(top, movement, beats, names, metric.noun)
     words = [
         f"Patching activations from {names[0]} questions into {names[1]} ones {outcome}.",
-        f"At block {layer}, with {alpha:.0%} of the residual stream replaced (α = {alpha:g}), "
-        f"{change_in_words(top, metric)}.",
+        f"Over {top['pairs']} pair{'s' * bool(top['pairs'] > 1)}, with {alpha:.0%} of the residual stream replaced at "
+        f"block {layer} (α = {alpha:g}), {change_in_words(top, metric)}.",
         *reasons,
     ]
     if not np.isnan(top["donor_wins"]):
@@ -274,7 +275,7 @@ def change_in_words(top: pd.Series, metric: PairMetric) -> str:
     levels = f"{metric.noun} goes from {before:.2f} to {after:.2f} {metric.unit}".rstrip().replace(" -", " −")
     if top["units"] < FEWEST_PAIRS:
         return levels
-    return f"{levels} over {top['pairs']} pairs ({replace(change_of(top, metric), name='change')})"
+    return f"{levels} ({replace(change_of(top, metric), name='change')})"
 
 
 def _outcome(

@@ -79,8 +79,8 @@ def _outcome(data: TraceData, cells: pd.DataFrame) -> list[str]:
     if stays and (block := _leaves_the_subject(eligible)) is not None:
         opening = _qualified(
             data,
-            f"what tells a pair's two prompts apart leaves the subject at block {block}: from there on, the last token "
-            "holds more of it than the subject, where the prompts' words differ.",
+            f"at block {block}, what tells a pair's two prompts apart moves from the subject (the tokens in which they "
+            "differ) to the last token, which holds more of it from then on.",
         )
     return [opening, *details, *stays, *_on_few_pairs(data, cells[cells["few_pairs"]])]
 

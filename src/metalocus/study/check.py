@@ -68,8 +68,8 @@ class Check:
     @property
     def finding(self) -> str:
         if self.passed:
-            return "Passed: every gap from plain transformers is within its tolerance."
-        return f"FAILED: the gap from plain transformers is beyond its tolerance for {', '.join(self.failed)}."
+            return "Passed: metalocus gives the same results as plain transformers, within the tolerance."
+        return f"FAILED: results differ from plain transformers by more than the tolerance: {', '.join(self.failed)}."
 
     def __repr__(self) -> str:
         route = f"Route: {self.route}" + (f" ({self.reason})" if self.reason else "")

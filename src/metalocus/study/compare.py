@@ -10,6 +10,7 @@ from plotly.graph_objects import Figure
 from metalocus.analysis.groups import RIVALS, Groups, checked_cache
 from metalocus.analysis.variance import VarianceSweep, variance_sweep
 from metalocus.cache.cache import NAMES, Cache
+from metalocus.console import in_a_list
 from metalocus.errors import InputError, NotTestableError, warn
 from metalocus.questions.keys import setting_of
 from metalocus.sites import resid_post
@@ -26,7 +27,7 @@ class Comparison(Result):
     """`frame` has each cache's variance sweep, a row for each block, with its relative `depth`."""
 
     summary: pd.DataFrame
-    """A row for each cache: its size, accuracy, entropy effect and locus, and each cheap rival's AUROC."""
+    """A row for each cache: its size, accuracy, entropy effect and locus, and the AUROC of each control."""
     paired: pd.DataFrame
     """Each cache's r minus the first cache's, on shared questions: for entropy, and for variance at each depth."""
     flips: pd.DataFrame
@@ -46,7 +47,7 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
     """
     if not isinstance(caches, Mapping) or len(caches) < 2:
         raise InputError("compare takes two or more caches by name, as in {'base': cache, 'tuned': other}.")
-    sweeps, summary, words = [], [], []
+    sweeps, summary, words, has_locus = [], [], [], {}
     for name, cache in caches.items():
         try:
             groups, sweep = Groups.of(checked_cache(cache)), variance_sweep(cache, seed=seed)
@@ -55,11 +56,15 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
         blocks = sweep.frame[sweep.frame["kind"] == "resid_post"]
         sweeps.append(blocks.assign(name=name, depth=(blocks["layer"].astype(float) + 1) / len(blocks)))
         summary.append({"name": name, **_summary(cache, groups, sweep)})
-        words.append(f"{name} has {_locus_in_words(sweep, blocks, len(caches))}.")
+        has_locus[name] = _has_locus(sweep, blocks, len(caches))
+        words += _locus_in_words(name, sweep, blocks, len(caches))
 
     (first, reference), *others = caches.items()
     paired, flips = [], []
-    caveats = [f"Each locus allows for {RIVALS}. The differences in r are within categories, and do not."]
+    caveats = [
+        f"The test of each cache's variance controls for {RIVALS}. Differences between two caches' effect sizes are "
+        "within categories, and do not."
+    ]
     for name, cache in caches.items():
         if count := cache.ungraded.sum():
             caveats.append(
@@ -80,11 +85,11 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
         if min(both["known"].nunique(), both["known_reference"].nunique()) == 2:
             rows = _paired(name, reference[both["row_reference"].to_numpy()], cache[both["row"].to_numpy()], seed)
             paired += rows
-            sentence += f"; for entropy, {Effect('the difference in r', *rows[0][-3:])}"
+            sentence += f". Its effect size for entropy, minus {first}'s, is {Effect('r', *rows[0][-3:]).interval}"
         words.append(sentence + ".")
     return Comparison(
         frame=pd.concat(sweeps, ignore_index=True),
-        finding=" ".join(words),
+        finding=" ".join([_opening(has_locus), *words]),
         caveats=tuple(caveats),
         summary=pd.DataFrame(summary),
         paired=pd.DataFrame(paired, columns=PAIRED),
@@ -106,14 +111,29 @@ def _summary(cache: Cache, groups: Groups, sweep: VarianceSweep) -> dict[str, ob
     }
 
 
-def _locus_in_words(sweep: VarianceSweep, blocks: pd.DataFrame, n_caches: int) -> str:
+def _has_locus(sweep: VarianceSweep, blocks: pd.DataFrame, n_caches: int) -> bool:
     """Each cache is one more chance of a false locus, so they share the level."""
+    return bool(sweep.locus) and blocks["p_beyond_adjusted"][blocks["passes"]].min() <= LEVEL / n_caches
+
+
+def _locus_in_words(name: str, sweep: VarianceSweep, blocks: pd.DataFrame, n_caches: int) -> list[str]:
     if not sweep.locus:
-        return "no locus"
-    if blocks["p_beyond_adjusted"][blocks["passes"]].min() > LEVEL / n_caches:
-        return f"no locus that survives correction for {n_caches} caches"
-    depth = (sweep.peak + 1) / len(blocks)
-    return f"a locus at {blocks_in_words(sweep.locus)}, with its peak at depth {depth:.2f} ({sweep.beyond})"
+        return []
+    if not _has_locus(sweep, blocks, n_caches):
+        return [f"In {name} it would pass the test alone, but not once p allows for {n_caches} caches."]
+    return [
+        f"In {name} it differs at {blocks_in_words(sweep.locus)}, and most at {(sweep.peak + 1) / len(blocks):.0%} of "
+        f"the model's depth (effect size {sweep.beyond})."
+    ]
+
+
+def _opening(has_locus: Mapping[str, bool]) -> str:
+    shown, others = ([str(name) for name in has_locus if has_locus[name] == side] for side in (True, False))
+    variance, between = "The residual stream's variance", "between the two groups of questions"
+    if not shown:
+        return f"{variance} is not shown to differ {between} in {in_a_list(others, 'or')}."
+    but = f", but is not shown to in {in_a_list(others, 'or')}" if others else ""
+    return f"{variance} differs {between} in {in_a_list(shown)}{but}."
 
 
 def _labelled(cache: Cache) -> pd.DataFrame:

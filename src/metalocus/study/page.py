@@ -24,43 +24,48 @@ NO_PATTERNS = "Patterns need the model, and a prompt within the limit of show_at
 SECTIONS = {
     "entropy": (
         "1. Entropy",
-        "Is the model less sure of its first token when it is about to be wrong? Every comparison controls for three "
-        "rivals: prompt length, answer length and the embedding, which can part two groups without any knowledge. "
-        "Varentropy is the variance of the surprise whose mean is the entropy.",
+        "Is the model less sure of its first token when it is about to be wrong? Entropy is the mean surprise of its "
+        "prediction, and varentropy is the variance of that surprise.",
     ),
-    "locality": ("2. Head locality", "A head's locality is the share of its attention that stays within three tokens."),
+    "locality": (
+        "2. How far back heads look",
+        "Do attention heads look nearer or further back when the model knows? A head's locality is the share of its "
+        "attention that stays within three tokens.",
+    ),
     "attention": ("Attention heads", "The heads whose locality differs most, on one question of each group."),
     "variance": (
-        "3. The variance locus",
-        "The residual stream is the vector that each block adds to. The locus is the blocks where the variance of its "
-        "entries, at the prompt's last token, differs between the groups.",
+        "3. Variance of the residual stream",
+        "In which blocks do the two groups look different? The residual stream is the vector that each block adds to. "
+        "Its variance is taken across that vector's entries, at the prompt's last token.",
     ),
     "probes": (
         "Linear probes",
-        "A probe is a linear readout of the residual stream, tested on questions it never saw.",
+        "Can the group be read from the residual stream? A probe is a linear classifier of it, tested on questions "
+        "that it never saw.",
     ),
-    "tokens": ("Along the answer", "How many tokens of an answer it takes for the groups to part."),
+    "tokens": ("Along the answer", "How many tokens of an answer does it take to tell the groups apart?"),
     "abstention": (
         "4. Abstention",
-        "Half of the questions set a rule for when not to answer, and the other half test it. Coverage is the share "
-        "answered; precision is the share of abstentions that withheld a wrong answer; recall is the share of wrong "
-        "answers withheld.",
+        "Can the model avoid wrong answers by declining to answer? Half of the questions set a rule for when to "
+        "abstain, and the other half test it. Coverage is the share of questions answered. Precision is the share of "
+        "withheld answers that were wrong, and recall is the share of wrong answers that were withheld.",
     ),
     "patching": (
         "5. Patching",
-        "A recipient's residual stream is moved a share α of the way to that of a donor, a question from the first "
-        "group. The controls show what any other push would do.",
+        "Does the state of a question from the first group make the model surer of one from the second? The question "
+        "that lends its residual stream is the donor, and the one that gets it is the recipient. α is the share that "
+        "is replaced. Control patches, such as noise, show what any change of the stream would do.",
     ),
     "stream": (
         "Where the effect travels",
-        "One place at a time, the source (a question of the first group) lends its activation to the target (one of "
-        "the second). The gap is their difference in the metric. The logit difference is how far the model prefers "
-        "the source's gold answer to the target's, so it follows the answer, and not confidence alone. The subject "
-        "is the tokens in which the two differ. --trace-pairs gives more pairs.",
+        "Which blocks and tokens carry the answer? Each pair has a source, from the first group, and a target, from "
+        "the second. One activation at a time is copied from source to target. The logit difference is how far the "
+        "model prefers the source's gold answer to the target's, so it follows the answer, and not confidence alone. "
+        "A patch that recovers 100% makes it as large on the target as on the source. --trace-pairs gives more pairs.",
     ),
     "carriers": (
         "The heads that carry it",
-        "The same for each head's output at the last token. L4H2 is block 4's head 2.",
+        "The same for each head's output at the last token. L4H2 is head 2 of block 4.",
     ),
 }
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
+from textwrap import wrap
 from typing import Any
 
 import pandas as pd
 
-from metalocus.analysis.groups import checked_cache
+from metalocus.analysis.groups import RIVALS, checked_cache
 from metalocus.cache.cache import Cache
 from metalocus.cache.upgrade import FOR_MACHINES, FORMAT
 from metalocus.errors import InputError, checked_count
@@ -17,12 +18,18 @@ from metalocus.files import checked_path, write_atomically
 from metalocus.intervene.pairs import USUAL_PAIRS, as_pairs
 from metalocus.questions.keys import key_of
 from metalocus.study.experiments import Observations, observe
-from metalocus.study.page import methods_table, report_html
+from metalocus.study.page import report_html
 from metalocus.study.replay import Replay, intervene
 from metalocus.study.verdicts import Claim, judge
 from metalocus.views.export import file_kind
 from metalocus.views.result import Shown
 from metalocus.workers import Workers
+
+COLUMNS = 100
+KEY = (
+    "The paper is “Knowing Before Speaking”. r is an effect size from −1 to 1, and brackets hold 95% intervals. "
+    f"The tests of 1–4 control for category, {RIVALS}."
+)
 
 
 def report(cache: Cache, path: str | Path, *, model: Any = None, pairs: Any = None, seed: int = 0) -> Path:
@@ -62,9 +69,14 @@ class Study:
     def claims(self) -> list[Claim]:
         return judge(self.seen, self.replay.patch, self.cache.names)
 
-    @property
-    def methods(self) -> pd.DataFrame:
-        return methods_table(self.seen.evaluations)
+    def summary(self) -> str:
+        """The verdicts, wrapped to fit one screen of a terminal."""
+        claims, lines = self.claims, [*_wrapped(str(self.cache)), ""]
+        for number, claim in enumerate(claims, 1):
+            lines += _wrapped(claim.sentence, f"{number}. ") + _wrapped(claim.evidence, "   ")
+        if any(claim.effect for claim in claims):
+            lines += ["", *_wrapped(KEY)]
+        return "\n".join(lines)
 
     def write_page(self, path: Path) -> None:
         run = {
@@ -101,6 +113,10 @@ class Study:
     def _run(self) -> dict[str, Any]:
         """All that it takes to repeat the run, and to tell whether a repeat had the same inputs."""
         return {**self.settings, **cache_record(self.cache), "analysed_by": f"metalocus {version('metalocus')}"}
+
+
+def _wrapped(text: str, margin: str = "") -> list[str]:
+    return wrap(text, COLUMNS, initial_indent=margin, subsequent_indent=" " * len(margin), break_on_hyphens=False)
 
 
 def cache_record(cache: Cache) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from metalocus.questions.load import load_questions
 from metalocus.questions.prompt import SLOT, Prompt, default_prompt
 from metalocus.study.experiments import observe
 from metalocus.study.folder import RESULTS, cache_hash, make_way, open_run, read_results, write_run
+from metalocus.study.forecast import Forecast
 from metalocus.study.replay import intervene
 from metalocus.study.report import Study
 from metalocus.study.stages import Plan
@@ -75,8 +77,11 @@ class Options:
         return shlex.join(["metalocus", "run", *(word for flag in flags for word in flag)])
 
 
-def run_study(options: Options, out: Path) -> Study | None:
-    """Write `cache/`, the stages' files, `abstainers/`, `report.html` and `results.json` into `out`."""
+def run_study(options: Options, out: Path, say: Callable[[str], None]) -> Study | None:
+    """Write `cache/`, the stages' files, `abstainers/`, `report.html` and `results.json` into `out`.
+
+    Before each long wait, the leading process calls `say` with a line for the user.
+    """
     columns = {role: getattr(options, f"{role}_column") for role in _COLUMN_ROLES}
     grader = _grader(options)
     seed = checked_count(options.seed, "--seed", least=0)
@@ -100,15 +105,20 @@ def run_study(options: Options, out: Path) -> Study | None:
 
     workers = Workers.launched(options.device)
     device = options.device if workers.state is None or options.device_map else workers.device
+    if workers.leads:
+        say(f"Loading {options.model}.")
     model = load_model(
         options.model, device=device, dtype=options.dtype, revision=options.revision, device_map=options.device_map
     )
     session = session_in(out / "cache", model, prompt, grader, options.token_budget)
-    patched_layers(layers, session.backend.n_layers)
+    blocks = patched_layers(layers, session.backend.n_layers)
     if not isinstance(pairs, int):
         session.text.encode([question for pair in pairs for question in pair])
     hooks = options.hooks.split(",") if options.hooks else []
     observer = observer_in(out / "cache", session, options.max_new_tokens, hooks, options.samples, None)
+    if workers.leads:
+        n_pairs = min(pairs, len(questions) // 2) if isinstance(pairs, int) else len(pairs)
+        say(str(Forecast(observer, questions, n_pairs, blocks, min(n_traced, n_pairs), workers.count)))
     with claimed(out / "run.lock", subfolders=["abstainers", "earlier"]) if workers.leads else nullcontext():
         cache = capture_with(workers, observer, questions, out / "cache", grader)
         options = _as_run(options, cache)

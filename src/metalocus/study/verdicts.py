@@ -2,23 +2,40 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from metalocus.abstain.evaluation import Evaluation, shown_gain
 from metalocus.analysis.entropy import EntropyTest
-from metalocus.analysis.groups import RIVALS, checked_effect
+from metalocus.analysis.groups import checked_effect, strongest
 from metalocus.analysis.locality import HeadLocality
 from metalocus.analysis.variance import VarianceSweep
 from metalocus.cache.cache import NAMES
-from metalocus.intervene.patch_result import MATCHED, Movement, PatchSweep, beaten
+from metalocus.console import in_a_list
+from metalocus.intervene.metrics import ENTROPY
+from metalocus.intervene.patch_result import (
+    MATCHED,
+    PATCH,
+    Movement,
+    PatchSweep,
+    beaten,
+    change_in_words,
+    control_in_words,
+    rows_of,
+)
+from metalocus.sites import Site
 from metalocus.stats import Effect
 from metalocus.stats.paired import FEWEST_PAIRS
 from metalocus.study.experiments import Observations
 
 HOLDS, REVERSED, NOT_DETECTED, NOT_TESTABLE = "holds", "reversed", "not detected", "not testable"
 MEDIUM = 0.3  # the |r| that a null result must rule out before "no difference" holds
-STANDINGS = {HOLDS: "as the paper claims", REVERSED: "against the paper's claim"}
+STANDINGS = {
+    HOLDS: "agrees with the paper",
+    REVERSED: "against the paper",
+    NOT_DETECTED: "does not confirm the paper",
+    NOT_TESTABLE: "no verdict",
+}
 
 
 @dataclass(frozen=True)
@@ -30,38 +47,44 @@ class Claim:
     verdict: str
     effect: Effect | None
     reason: str
+    """The experiment's whole finding, or why there is none."""
     paper: str
-    found: str = ""
-    """What was found, in words that need neither the claim nor the verdict."""
+    found: str
+    """What was found, in one sentence that needs neither the claim nor the verdict."""
+    evidence: str
+    """The few numbers that `found` rests on, or why it could not be tested."""
 
     @property
     def standing(self) -> str:
-        return STANDINGS.get(self.verdict, self.verdict)
+        return STANDINGS[self.verdict]
 
-    def __str__(self) -> str:
-        opening = f"{self.standing.capitalize()}: " if self.verdict in STANDINGS else ""
-        return f"{opening}{self.found}\n  {self.reason}\n  The paper: {self.claim} Its evidence: {self.paper}"
+    @property
+    def sentence(self) -> str:
+        """Whether the run agrees with the paper, and what it found."""
+        return f"{self.standing.capitalize()}: {self.found[0].lower()}{self.found[1:]}"
 
 
 class Judgement(NamedTuple):
     verdict: str
     effect: Effect | None
     found: str = ""
-    """With `{0}` and `{1}` for the groups' names. By default, that nothing was detected or could be tested."""
-    caution: str = ""
-    """What goes before the result's own finding."""
+    evidence: str = ""
+    """For what is not testable: the cause, unless the result's own finding gives it."""
 
 
 def judge(seen: Observations, patch: PatchSweep | str, names: tuple[str, str] = NAMES) -> list[Claim]:
-    def judged(id: str, result: Any, rule: Callable[[Any], Judgement], subject: str, claim: str, paper: str) -> Claim:
+    def judged(id: str, result: Any, rule: Callable[..., Judgement], subject: str, claim: str, paper: str) -> Claim:
         """A `result` that is text is the reason why there is none."""
-        verdict, effect, found, caution = Judgement(NOT_TESTABLE, None) if isinstance(result, str) else rule(result)
+        untested = f"{subject} could not be tested."
+        if isinstance(result, str):
+            return Claim(id, claim, NOT_TESTABLE, None, result, paper, untested, result)
+        verdict, effect, found, evidence = rule(result, names)
+        finding = result.finding[:]
         if effect is not None and math.isnan(effect.value):
-            verdict, effect = NOT_TESTABLE, None
-        if verdict == NOT_TESTABLE or not found:
-            found = f"{subject} {'could not be tested' if verdict == NOT_TESTABLE else 'was not detected'}."
-        reason = result if isinstance(result, str) else f"{caution} {result.finding}".strip()
-        return Claim(id, claim, verdict, effect, reason, paper, found.format(*names))
+            return Claim(id, claim, NOT_TESTABLE, None, finding, paper, untested, finding)
+        if verdict == NOT_TESTABLE:
+            return Claim(id, claim, verdict, effect, f"{evidence} {finding}", paper, untested, evidence)
+        return Claim(id, claim, verdict, effect, finding, paper, found, evidence)
 
     return [
         judged(
@@ -76,16 +99,16 @@ def judge(seen: Observations, patch: PatchSweep | str, names: tuple[str, str] = 
             "locality",
             seen.locality,
             _locality,
-            subject="A difference in attention's locality",
-            claim="Attention locality does not differ.",
+            subject="A difference in how far back heads look",
+            claim="Attention heads look as far back when the model knows as when it does not.",
             paper="p = 0.92 (local heads), 0.86 (global)",
         ),
         judged(
             "variance",
             seen.variance,
             _variance,
-            subject="A difference in variance",
-            claim="Variance has a locus, and Known is higher at its peak.",
+            subject="A difference in the residual stream's variance",
+            claim="Variance differs in some layers, and where it differs most, it is higher when the model knows.",
             paper="layers 9 and 20–27 (blocks 8 and 19–26), peak r = −0.46",
         ),
         judged(
@@ -100,72 +123,113 @@ def judge(seen: Observations, patch: PatchSweep | str, names: tuple[str, str] = 
             "patching",
             patch,
             _patching,
-            subject="An effect of patching beyond the controls",
-            claim="Patching in a Known state lowers entropy, and not as any patch would.",
+            subject="The effect of patching",
+            claim="Patching in activations from a known question lowers entropy, and not just as any patch would.",
             paper="−0.091 nats, ρ = −1.00; over 20 pairs, p = 0.165",
         ),
     ]
 
 
-def _entropy(result: EntropyTest) -> Judgement:
-    effect = result.beyond
+def _entropy(result: EntropyTest, names: tuple[str, str] = NAMES) -> Judgement:
+    (first, second), effect, row = names, result.beyond, result.frame.iloc[0]
+    evidence = (
+        f"Mean entropy is {row['known_mean']:.2f} nats on {first} and {row['unknown_mean']:.2f} on {second} ({effect})."
+    )
     if not effect.is_significant:
-        return Judgement(NOT_DETECTED, effect)
-    if effect.value > 0:
-        return Judgement(HOLDS, effect, "Entropy is lower for {0} questions.")
-    return Judgement(REVERSED, effect, "Entropy is higher for {0} questions.")
+        found = f"No difference in first-token entropy was detected between {first} and {second} questions."
+        return Judgement(NOT_DETECTED, effect, found, evidence)
+    verdict, surer = (HOLDS, "surer") if effect.value > 0 else (REVERSED, "less sure")
+    found = f"The model is {surer} of its first token on {first} questions than on {second}."
+    return Judgement(verdict, effect, found, evidence)
 
 
-def _locality(result: HeadLocality) -> Judgement:
+def _locality(result: HeadLocality, names: tuple[str, str] = NAMES) -> Judgement:
     """The claim is a null, so it holds only where the head types' intervals rule out a medium effect."""
-    types = result.types[result.types["rows"] != "whole prompt"]
+    types, (first, second) = result.types[result.types["rows"] != "whole prompt"], names
     effects = [checked_effect(row) for _, row in types.iterrows()]
     if result.differs:
-        differing = [effect for effect, differs in zip(effects, types["differs"], strict=True) if differs]
-        effect = result.beyond if result.frame["differs"].any() else differing[0]
-        return Judgement(REVERSED, effect, "Some heads attend more locally in one group.")
+        found = f"Some heads do look nearer or further back on {first} questions than on {second}."
+        if len(heads := result.frame[result.frame["differs"]]):
+            top, effect = strongest(heads), result.beyond
+            which = f"{len(heads)} of {len(result.frame)} heads, most of all {Site('head', top['layer'], top['head'])}"
+        else:
+            top = types[types["differs"]].iloc[0]
+            effect, which = (
+                checked_effect(top),
+                f"the {'most' if top['type'] == 'local' else 'least'} local quarter of heads",
+            )
+        return Judgement(REVERSED, effect, found, f"That is so for {which} ({effect}).")
     widest = max(effects, key=lambda effect: max(-effect.low, effect.high))
     if max(-widest.low, widest.high) >= MEDIUM:
-        return Judgement(NOT_TESTABLE, widest, caution=f"There are too few questions to rule out |r| = {MEDIUM}.")
-    return Judgement(HOLDS, widest, "Attention is about as local in both groups.")
+        cause = f"There are too few questions to rule out a difference of medium size (r = ±{MEDIUM})."
+        return Judgement(NOT_TESTABLE, widest, evidence=cause)
+    found = f"Attention heads look about as far back on {first} questions as on {second}."
+    evidence = f"For the most and the least local heads, a medium difference is ruled out ({widest})."
+    return Judgement(HOLDS, widest, found, evidence)
 
 
-def _variance(result: VarianceSweep) -> Judgement:
+def _variance(result: VarianceSweep, names: tuple[str, str] = NAMES) -> Judgement:
     effect = result.beyond
     if not result.locus:
-        return Judgement(NOT_DETECTED, effect, "Variance differs too little to make a locus." * effect.is_significant)
-    if effect.value < 0:
-        return Judgement(HOLDS, effect, "Variance differs between the groups, and at its peak is higher for {0}.")
-    return Judgement(REVERSED, effect, "Variance differs between the groups, but at its peak is higher for {1}.")
+        found = f"No block was found where the residual stream's variance differs between {names[0]} and {names[1]}"
+        found += " questions" + " by enough to count" * effect.is_significant
+        return Judgement(
+            NOT_DETECTED, effect, f"{found}.", f"The largest difference is at block {result.peak} ({effect})."
+        )
+    verdict, higher = (HOLDS, "higher") if effect.value < 0 else (REVERSED, "lower")
+    found = (
+        f"The residual stream's variance differs between {names[0]} and {names[1]} questions, and where it differs "
+        f"most, it is {higher} on {names[0]} ones."
+    )
+    count = f"{len(result.locus)} of {(result.frame['kind'] == 'resid_post').sum()} blocks"
+    return Judgement(verdict, effect, found, f"It differs at {count}, and most at block {result.peak} ({effect}).")
 
 
-def _abstention(result: Evaluation) -> Judgement:
-    gain, beyond = result.effect("accuracy_gain"), result.effect("auroc_beyond")
+def _abstention(result: Evaluation, _names: tuple[str, str] = NAMES) -> Judgement:
+    gain, beyond, auroc = map(result.effect, ("accuracy_gain", "auroc_beyond", "auroc"))
     if result.coverage in (0, 1):
         found = f"The paper's rule {'answers' if result.coverage else 'abstains on'} every question, and gains nothing."
-        return Judgement(NOT_DETECTED, result.effect("auroc"), found)
-    if shown_gain(gain, beyond) > 0:
-        return Judgement(HOLDS, gain, "Abstaining raises accuracy.")
-    if shown_gain(gain, beyond) < 0:
-        return Judgement(REVERSED, gain, "Abstaining lowers accuracy.")
+        return Judgement(NOT_DETECTED, auroc, found, f"Its score has {auroc}, where 0.5 is guessing.")
+    abstaining = "Abstaining when entropy or variance signals doubt"
+    evidence = (
+        f"Accuracy is {result.effect('baseline_accuracy').value:.1%} on all test questions and {result.accuracy:.1%} "
+        f"on the {result.coverage:.0%} answered ({replace(gain, name='gain')})."
+    )
+    if shown := shown_gain(gain, beyond):
+        verdict, raises = (HOLDS, "raises") if shown > 0 else (REVERSED, "lowers")
+        return Judgement(verdict, gain, f"{abstaining} {raises} accuracy.", evidence)
     if gain.low <= 0 <= gain.high:
-        return Judgement(NOT_DETECTED, gain)
-    return Judgement(NOT_DETECTED, beyond, f"A gain from abstaining was not detected beyond category, {RIVALS}.")
+        return Judgement(NOT_DETECTED, gain, f"{abstaining} makes no detectable difference to accuracy.", evidence)
+    found = f"{abstaining} is not shown to do more than going by a question's category, length or the like."
+    return Judgement(NOT_DETECTED, beyond, found, f"{evidence} Controlling for those, {beyond}; 0.5 is guessing.")
 
 
-def _patching(result: PatchSweep) -> Judgement:
-    effect, outcome = result.effect, Movement.of(result.tests)
+def _patching(result: PatchSweep, names: tuple[str, str] = NAMES) -> Judgement:
+    effect, outcome, layer = result.effect, Movement.of(result.tests), result.layer
     if len(result.pairs) < FEWEST_PAIRS:
-        return Judgement(NOT_TESTABLE, None)
-    if result.tests["by_construction"].all() or (outcome.control is None and effect.is_significant):
-        return Judgement(NOT_TESTABLE, effect)
-    if result.layer in outcome.rises:
-        return Judgement(REVERSED, effect, "Patching from {0} questions raises entropy.")
-    if not (result.layer in outcome.falls and all(beaten(result.tests, result.layer).values())):
-        moves = "Patching from {0} questions moves entropy, but is not shown to do more than the controls."
-        return Judgement(NOT_DETECTED, effect, moves * effect.is_significant)
+        return Judgement(NOT_TESTABLE, None, evidence=f"It needs at least {FEWEST_PAIRS} pairs of questions.")
+    if result.tests["by_construction"].all():
+        return Judgement(NOT_TESTABLE, effect, evidence="What a patch does at that block follows by construction.")
+    if outcome.control is None and effect.is_significant:
+        return Judgement(NOT_TESTABLE, effect, evidence=f"No patch from other {names[1]} questions ran as a control.")
+
+    patching = f"Patching activations from {names[0]} questions into {names[1]} ones"
+    evidence = f"At block {layer}, {change_in_words(rows_of(result.tests, PATCH).loc[layer], ENTROPY)}."
+    if layer in outcome.rises:
+        return Judgement(REVERSED, effect, f"{patching} raises entropy.", evidence)
+    if not effect.is_significant:
+        return Judgement(NOT_DETECTED, effect, f"{patching} makes no detectable change to entropy.", evidence)
+    if layer not in outcome.falls:
+        found = f"{patching} is not shown to move entropy more than a control patch does."
+        return Judgement(NOT_DETECTED, effect, found, evidence)
+    beats = beaten(result.tests, layer)
+    if unbeaten := [control_in_words(name, names) for name in beats if not beats[name]]:
+        found = f"{patching} lowers entropy, but is not shown to beat patching from {in_a_list(unbeaten, 'or')}."
+        return Judgement(NOT_DETECTED, effect, found, evidence)
     if MATCHED in result.unavailable:
-        return Judgement(
-            NOT_TESTABLE, effect, caution="No pair has an entropy-matched donor, so a fall may be by construction."
+        cause = (
+            f"Entropy falls, but patching from {control_in_words(MATCHED, names)} might do as much, and no pair has "
+            "such a question as a control."
         )
-    return Judgement(HOLDS, effect, "Patching from {0} questions lowers entropy, beyond the controls.")
+        return Judgement(NOT_TESTABLE, effect, evidence=cause)
+    return Judgement(HOLDS, effect, f"{patching} lowers entropy, and more than control patches do.", evidence)

@@ -11,6 +11,7 @@ import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
 
+from metalocus.sites import Site
 from metalocus.views.style import (
     LABEL_PITCH,
     MOST_LABELS,
@@ -80,7 +81,7 @@ class HeadPicker:
 
 def head_name(head: str) -> str:
     """`22.3` as `L22H3`."""
-    return "L{}H{}".format(*head.split("."))
+    return str(Site("head", *map(int, head.split("."))))
 
 
 def pattern_figure(sides: Sequence[Folded], head: str) -> go.Figure:
