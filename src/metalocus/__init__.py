@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from metalocus.grading.graders import grade
     from metalocus.grading.judge import Judge
     from metalocus.intervene.circuit import find_circuit
+    from metalocus.intervene.edges import trace_edges
     from metalocus.intervene.generate import ablate, generate
     from metalocus.intervene.lens import logit_lens
     from metalocus.intervene.neurons import confidence_neurons
@@ -80,6 +81,7 @@ __all__ = [
     "to_tokens",
     "token_sweep",
     "trace",
+    "trace_edges",
     "variance_sweep",
 ]
 _HOMES = {
@@ -89,6 +91,7 @@ _HOMES = {
     "find_circuit": "intervene.circuit",
     "logit_lens": "intervene.lens",
     "trace": "intervene.trace",
+    "trace_edges": "intervene.edges",
     "Site": "sites",
     "Features": "features.features",
     "Abstainer": "abstain.abstainer",

@@ -83,6 +83,10 @@ CALLS = {
     ],
     "logit_lens": lambda model: ml.logit_lens(model, QUESTIONS, **ASKED),
     "find_circuit": lambda model: ml.find_circuit(model, MANY_PAIRS, layers=[2], n_random=2),
+    "trace_edges": lambda model: ml.trace_edges(model, ID_PAIRS, check=5, steps=2).cells.head(5),
+    "find_circuit/edges": lambda model: (
+        ml.find_circuit(model, MANY_PAIRS, "edge", metric="kl", target=0.1, n_random=1).curve
+    ),
     "confidence_neurons": lambda model: ml.confidence_neurons(model, QUESTIONS, k=2, n_random=2, **ASKED).frame.drop(
         columns=["low", "high"]
     ),
@@ -91,7 +95,7 @@ CALLS = {
     "generate/edit": lambda model: ml.generate(model, QUESTIONS, edit={RESIDUAL: lambda x: x.flip(-1)}, **BRIEFLY),
     "check": lambda model: ml.check(model).passed,
 }
-READ_WEIGHTS = ["capture", "trace/direct", "trace/metrics", "logit_lens", "confidence_neurons"]
+READ_WEIGHTS = ["capture", "trace_edges", "trace/direct", "trace/metrics", "logit_lens", "confidence_neurons"]
 FIRST_PART = ["model.embed_tokens", "model.rotary_emb", "model.layers.0"]
 SECOND_PART = ["model.layers.1", "model.layers.2", "model.norm", "lm_head"]
 

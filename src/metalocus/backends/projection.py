@@ -30,8 +30,9 @@ class Projection:
     def weight(self, device: torch.device, dtype: torch.dtype) -> Float[Tensor, "width d_model"]:
         """A quantised, offloaded or adapted layer's is read by running it."""
         if self._weight is None:
-            identity = torch.eye(self.width, dtype=dtype, device=device)
-            self._weight = self.linear(identity).float() - self.linear(0 * identity[:1]).float()
+            size = 1024  # or a large bias would round the weights away in half precision
+            inputs = size * torch.eye(self.width, dtype=dtype, device=device)
+            self._weight = (self.linear(inputs).float() - self.linear(0 * inputs[:1]).float()) / size
         return self._weight.detach()
 
     def output(self, activation: Float[Tensor, "row width"]) -> Float[Tensor, "row d_model"]:

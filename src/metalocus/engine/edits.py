@@ -1,6 +1,6 @@
 """What the engine is asked to do, as values: texts to run, edits of their sites, and what to keep."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -39,6 +39,30 @@ class Edit:
     def emptied(self) -> "Edit":
         """An edit of the same place that changes nothing."""
         return replace(self, value=torch.zeros_like(self.value), adds=True)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HookEdit(Edit):
+    """An edit at any hook that shows a vector for each token. Its component is the first that it can change."""
+
+    name: str
+
+    @property
+    def hook(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Visit(HookEdit):
+    """A trial's own function of its tokens' activation, which it gets after every other edit. It has no `value`.
+
+    The function may be called more than once, and with only the last of the tokens if no others are needed.
+    """
+
+    function: Callable[[Float[Tensor, "token width"]], Float[Tensor, "token width"]]
+
+    def emptied(self) -> "Visit":
+        return replace(self, function=lambda activation: activation)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from metalocus.backends.backend import Backend
 from metalocus.backends.changes import Hook
 from metalocus.backends.devices import per_device, to_device
 from metalocus.backends.edited import Activations, SiteFunction
-from metalocus.engine.edits import Edit, Text
+from metalocus.engine.edits import Edit, Text, Visit
 from metalocus.errors import InputError
 from metalocus.features.features import Features
 
@@ -51,6 +51,7 @@ class Hooks:
         self._writes: dict[str, dict[tuple[Turn, Features | None], list[Write]]] = defaultdict(
             partial(defaultdict, list)
         )
+        self._visits: dict[str, list[tuple[Visit, Numbers]]] = defaultdict(list)
 
     def add(self, text: Text, edits: Sequence[Edit], numbers: Numbers, positions: Numbers) -> None:
         """Edit these tokens, which stand at ascending `positions` of `text`, where its spans and `edits` cover them."""
@@ -62,6 +63,9 @@ class Hooks:
         for edit in edits:
             first, last = positions.searchsorted((edit.tokens.start, edit.tokens.stop))
             if first == last:
+                continue
+            if isinstance(edit, Visit):
+                self._visits[edit.hook].append((edit, numbers[first:last]))
                 continue
             units = np.zeros(1, dtype=np.int64) if edit.units is None else np.asarray(edit.units)
             value = _value_at(edit, positions[first:last]).reshape((last - first) * len(units), -1)
@@ -89,7 +93,7 @@ class Hooks:
     @property
     def names(self) -> list[str]:
         """Those that edit come first, since one hook point can have several names."""
-        return list(dict.fromkeys([*self._functions, *self._writes, *sorted(self.kept_hooks)]))
+        return list(dict.fromkeys([*self._functions, *self._writes, *self._visits, *sorted(self.kept_hooks)]))
 
     def at(self, names: Iterable[str]) -> list[tuple[str, Hook]]:
         """For `Backend.hooked`."""
@@ -116,6 +120,8 @@ class Hooks:
         """The activation as edited. The one given is left as it is, so that gradients can pass."""
         if hook in self._writes:
             activation = self._written(hook, activation)
+        if hook in self._visits:
+            activation = self._visited(hook, activation)
         if hook in self.kept_hooks:
             self._keep(hook, activation)
         return activation
@@ -144,6 +150,17 @@ class Hooks:
         if hook not in self.kept:
             self.kept[hook] = chosen.new_zeros(len(self._kept_tokens), activation.shape[1])
         self.kept[hook].index_copy_(0, self._places_in_kept(device), chosen)
+
+    def _visited(self, hook: str, activation: Activations) -> Activations:
+        """Each visit gets its own rows, in float32 and on the model's first device."""
+        located = [(visit, self._rows[numbers]) for visit, numbers in self._visits[hook]]
+        present = [(visit, rows[rows >= 0]) for visit, rows in located if rows.max() >= 0]
+        if not present:
+            return activation
+        index = to_device(np.concatenate([rows for _, rows in present]), activation.device)
+        given = activation[index].to(self._backend.device, torch.float32).split([len(rows) for _, rows in present])
+        results = [visit.function(own) for (visit, _), own in zip(present, given, strict=True)]
+        return activation.index_copy(0, index, torch.cat(results).to(activation))
 
     def _written(self, hook: str, activation: Activations) -> Activations:
         """An activation is a grid of tokens by units, and each edit fills some of its cells."""

@@ -15,6 +15,7 @@ from metalocus.intervene.arguments import session_for
 from metalocus.intervene.cells import Grid, Position
 from metalocus.intervene.circuit_result import Circuit, HeldOut, has_gap, no_circuit, summarise
 from metalocus.intervene.controls import RANDOM_DRAWS, Coverage, random_sets
+from metalocus.intervene.edge_circuit import EdgeHalf
 from metalocus.intervene.feature_controls import feature_controls
 from metalocus.intervene.metrics import PairMetric, checked_metric
 from metalocus.intervene.runner import Patch, Runner
@@ -30,6 +31,7 @@ from metalocus.stats.paired import FEWEST_PAIRS
 MOST_SITES = 2048
 FEW_SITES = 32  # directions or features that are quicker to patch one by one than to estimate
 SIZES_AT_ONCE = 12
+EDGE_SIZES_AT_ONCE = 4  # each set of edges runs every block again
 
 
 def find_circuit(
@@ -53,9 +55,10 @@ def find_circuit(
     It is chosen on a random half of the pairs and scored on the others. The other options are those of `trace`.
 
     Args:
-        component: One, or a list such as `["head", "mlp_out"]`. A `Features` is a component too.
-        method: How single sites are ranked: by default `"attribution"` for neurons and for more than a few
-            features, and else `"patch"`. Sets are always patched exactly.
+        component: One, or a list such as `["head", "mlp_out"]`. A `Features` is a component too. With `"edge"`, it is
+            a circuit of the edges that `trace_edges` scores, over all blocks and tokens, and the result has `.edges`.
+        method: How single sites are ranked: by default `"attribution"` for edges, for neurons and for more than a
+            few features, and else `"patch"`. Sets are always patched exactly.
         n_random: Random sets of the same size, from the same blocks or those beside them. With fewer than 19, the
             finding can claim nothing.
 
@@ -74,14 +77,12 @@ def find_circuit(
         checked_method(method, chosen, components)
     with session_for(model, origins_of(sides), prompt, token_budget) as session:
         runner, encoded = Runner(session), encode_pairs(session, sides, answers)
+        if "edge" in components:
+            edges = EdgeHalf.of(runner, encoded, chosen, components, layers, positions, method)
+            return _circuit_of_edges(edges, target, n_random, rng, seed)
         grids = [Grid.of(session.backend, encoded, name, layers, positions) for name in components]
-        unpatched = runner.patch("Measuring", encoded, chosen, {pair.number: [] for pair in encoded})
-        facts = pd.DataFrame(
-            [(encoded[number].unit, own.source - own.target, own.noise) for number, own in unpatched.items()],
-            index=list(unpatched),
-            columns=["unit", "gap", "noise"],
-        )
-        everything = _Half(runner, [encoded[number] for number in unpatched], chosen, grids[0])
+        facts = _unpatched(runner, encoded, chosen)
+        everything = _Half(runner, [encoded[number] for number in facts.index], chosen, grids[0])
         choosing, held_out = (replace(everything, pairs=half) for half in _halves(everything.pairs, rng))
         traces = {grid.component: _alone(choosing, grid, method, seed) for grid in grids if has_gap(facts, seed)}
         if not traces or (ranked := _ranked(traces.values())).empty:
@@ -89,7 +90,7 @@ def find_circuit(
 
         order = ranked["site"].tolist()
         curve = _search(choosing, order, facts["gap"], target)
-        size = int(curve.index[curve >= target][0] if (curve >= target).any() else curve.idxmax())
+        size = _size(curve, target)
         coverage = {position: choosing.coverage(position) for position in {site.position for site in order[:size]}}
         alike = feature_controls(order[:size], lambda features, at: traces[features].firing(at), n_random, rng)
         randoms = random_sets(session.backend, order[:size], n_random, rng, coverage, features=alike)
@@ -97,6 +98,33 @@ def find_circuit(
     by_size, random, patched_out = np.split(changes, [len(curve), len(curve) + len(randoms)], axis=1)
     scores = HeldOut(by_size, random, patched_out, facts.loc[held_out.numbers], n_random)
     return summarise(ranked.head(size), curve, scores, chosen, target, len(choosing.pairs), seed)
+
+
+def _circuit_of_edges(
+    everything: EdgeHalf, target: float, n_random: int, rng: np.random.Generator, seed: int
+) -> Circuit:
+    metric, pairs = everything.metric, everything.pairs
+    facts = _unpatched(everything.runner, pairs, metric)
+    choosing, held_out = (replace(everything, pairs=half) for half in _halves([pairs[n] for n in facts.index], rng))
+    if not has_gap(facts, seed):
+        return everything.without_edges(no_circuit(facts, metric, seed))
+
+    ranked = choosing.ranked()
+    order = ranked.index.to_numpy()
+    curve = _search(choosing, order, facts["gap"], target, EDGE_SIZES_AT_ONCE)
+    size = _size(curve, target)
+    randoms = everything.random_sets(order[:size], n_random, rng)
+    changes = held_out.changes([*(order[:n] for n in curve.index), *randoms], [order[:size]])
+    by_size, random, patched_out = np.split(changes, [len(curve), len(curve) + len(randoms)], axis=1)
+    scores = HeldOut(by_size, random, patched_out, facts.loc[held_out.numbers], n_random)
+    return choosing.summarise(ranked.head(size), curve, scores, target, seed)
+
+
+def _unpatched(runner: Runner, pairs: Sequence[TokenPair], metric: PairMetric) -> pd.DataFrame:
+    """The `unit`, `gap` and rounding `noise` of each pair that the metric can use, by its number."""
+    found = runner.patch("Measuring", pairs, metric, {pair.number: [] for pair in pairs})
+    rows = [(pairs[number].unit, own.source - own.target, own.noise) for number, own in found.items()]
+    return pd.DataFrame(rows, index=list(found), columns=["unit", "gap", "noise"])
 
 
 @dataclass(frozen=True)
@@ -175,16 +203,23 @@ def _ranked(traces: Iterable[TraceData]) -> pd.DataFrame:
     return pd.concat(parts).nlargest(MOST_SITES, "alone").reset_index(drop=True)
 
 
-def _search(half: _Half, order: list[Site], gaps: pd.Series, target: float) -> pd.Series:
-    """The share that the first n sites recover, by n: for every small n, then in growing steps, then closing in."""
+def _search(
+    half: _Half | EdgeHalf, order: Any, gaps: pd.Series, target: float, at_once: int = SIZES_AT_ONCE
+) -> pd.Series:
+    """The share that the first n in `order` recover, by n: for small n, then in growing steps, then closing in."""
     curve, gap = pd.Series(dtype=float), gaps[half.numbers].sum()
-    sizes = np.arange(1, min(SIZES_AT_ONCE, len(order)) + 1)
+    sizes = np.arange(1, min(at_once, len(order)) + 1)
     while len(sizes):
         shares = half.changes([order[:size] for size in sizes]).sum(axis=0) / gap
         curve = pd.concat([curve, pd.Series(shares, index=sizes)]).sort_index()
         enough = curve.index[curve >= target]
         high = enough[0] if len(enough) else len(order)
         low = max(curve.index[curve.index < high], default=high)
-        steps = np.unique(np.geomspace(low, high, SIZES_AT_ONCE + 2).round().astype(int))
+        steps = np.unique(np.geomspace(low, high, at_once + 2).round().astype(int))
         sizes = steps[~np.isin(steps, curve.index)]
     return curve
+
+
+def _size(curve: pd.Series, target: float) -> int:
+    """The smallest that reaches the target, or else the best."""
+    return int(curve.index[curve >= target][0] if (curve >= target).any() else curve.idxmax())

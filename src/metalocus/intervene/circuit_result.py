@@ -1,6 +1,8 @@
 """A circuit's scores on the pairs that did not choose it, and its finding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,7 +26,7 @@ from metalocus.stats.recovery import gap_test, recovery
 from metalocus.views.explanations import circuit_figure
 from metalocus.views.result import Result
 
-NAMED = 12
+NAMED = {"site": 12, "edge": 4}
 GAP_LEVEL = 0.01  # stricter than usual: any chance gap has a "circuit" that carries it
 COLUMNS = ["site", "component", "layer", "unit", "position", "token", "alone"]
 CURVE = ["size", "choosing", "recovered", "low", "high"]
@@ -111,8 +113,30 @@ def summarise(
     n_choosing: int,
     seed: int,
 ) -> Circuit:
-    gaps, units = held_out.pairs["gap"].to_numpy(), pd.factorize(held_out.pairs["unit"])[0]
     sites: list[Site] = chosen["site"].tolist()
+    where = {name: [getattr(site, name) for site in sites] for name in ("layer", "unit", "position")}
+    where["component"] = [str(site.component) for site in sites]
+    names = list(map(repr if len({site.position for site in sites}) > 1 else str, sites))
+    return Circuit(
+        frame=chosen.assign(**where).astype({"unit": "Int64"})[COLUMNS],
+        caveats=_caveats(sites),
+        sites=sites,
+        **scored("site", names, curve, held_out, metric, target, n_choosing, seed),
+    )
+
+
+def scored(
+    noun: str,
+    names: Sequence[str],
+    curve: pd.Series,
+    held_out: HeldOut,
+    metric: PairMetric,
+    target: float,
+    n_choosing: int,
+    seed: int,
+) -> dict[str, Any]:
+    """The scores and finding of a `Circuit` whose sites or edges have these `names`."""
+    gaps, units, size = held_out.pairs["gap"].to_numpy(), pd.factorize(held_out.pairs["unit"])[0], len(names)
 
     def share(name: str, changes: Float[np.ndarray, " pair"]) -> Effect:
         row = recovery(changes[:, None], gaps, units=units, seed=seed).iloc[0]
@@ -120,23 +144,20 @@ def summarise(
 
     by_size = recovery(np.hstack([held_out.by_size, held_out.random]), gaps, units=units, seed=seed)
     table = by_size[: len(curve)].assign(size=curve.index, choosing=curve.to_numpy())[CURVE]
-    sufficiency = share("share recovered", held_out.by_size[:, curve.index.get_loc(len(sites))])
+    sufficiency = share("share recovered", held_out.by_size[:, curve.index.get_loc(size)])
     necessity = share("share lost", -held_out.reversed[:, 0])
     random_sets = by_size["recovered"][len(curve) :].to_numpy()
     noise = float(ratio(held_out.pairs["noise"].mean(), abs(gaps.mean())))
     test = ControlTest(sufficiency, random_sets, int(units.max()) + 1, noise, either_way=False)
-    where = {name: [getattr(site, name) for site in sites] for name in ("layer", "unit", "position")}
-    where["component"] = [str(site.component) for site in sites]
-    frame = chosen.assign(**where).astype({"unit": "Int64"})[COLUMNS]
 
-    names = ", ".join(map(repr if len({site.position for site in sites}) > 1 else str, sites[:NAMED]))
-    listed = f"{len(sites):,} site{'s' * (len(sites) > 1)} ({names}{', …' * (len(sites) > NAMED)})"
+    n_named = NAMED[noun]
+    listed = f"{size:,} {noun}{'s' * (size > 1)} ({', '.join(names[:n_named])}{', …' * (size > n_named)})"
     words, aim = [_opening(test)], f"{target:.0%} of the gap in {metric.noun} between the two prompts"
-    if curve[len(sites)] >= target:
+    if curve[size] >= target:
         words.append(f"It has {listed}, chosen on {n_choosing} pairs to recover {aim}.")
     else:
         words.append(
-            f"No set recovers {aim}. This is the best, at {curve[len(sites)]:.0%} on {n_choosing} pairs, with {listed}."
+            f"No set recovers {aim}. This is the best, at {curve[size]:.0%} on {n_choosing} pairs, with {listed}."
         )
     words.append(
         f"On {len(gaps)} held-out pairs, patching them into the second prompt recovers {_percent(sufficiency)}, and "
@@ -144,17 +165,14 @@ def summarise(
     )
     if necessity.high < 0:
         words.append("But both patches move the metric the same way, so it may only be reacting to being patched.")
-    return Circuit(
-        frame=frame,
-        finding=" ".join(words),
-        caveats=_caveats(sites),
-        sites=sites,
-        sufficiency=sufficiency,
-        necessity=necessity,
-        random_sets=random_sets,
-        curve=table,
-        target=target,
-    )
+    return {
+        "finding": " ".join(words),
+        "sufficiency": sufficiency,
+        "necessity": necessity,
+        "random_sets": random_sets,
+        "curve": table,
+        "target": target,
+    }
 
 
 def _caveats(sites: list[Site]) -> tuple[str, ...]:

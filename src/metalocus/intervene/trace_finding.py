@@ -35,24 +35,33 @@ def site_of(component: str | Component, cell: pd.Series) -> Site:
 
 def agreement_of(cells: pd.DataFrame) -> float:
     """Pearson's r between the estimated and the exact mean change, over the cells that have both."""
-    if "exact" not in cells:
-        return float("nan")
+    return correlation(*_checked(cells)) if "exact" in cells else float("nan")
+
+
+def correlation(estimated: pd.Series, exact: pd.Series) -> float:
+    return float(estimated.corr(exact)) if len(exact) > 2 and estimated.std() > 0 and exact.std() > 0 else float("nan")
+
+
+def _checked(cells: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
     both = cells.dropna(subset="exact")
-    estimated, exact = both["value"] - both["target"], both["exact"] - both["target"]
-    return float(estimated.corr(exact)) if len(both) > 2 and estimated.std() > 0 and exact.std() > 0 else float("nan")
+    return both["value"] - both["target"], both["exact"] - both["target"]
 
 
 def finding(data: TraceData, cells: pd.DataFrame, metric: PairMetric) -> str:
     source, target = np.mean([(pair.source, pair.target) for pair in data.pairs], axis=0)
-    count, unit = f"{len(data.pairs)} pair{'s' * (len(data.pairs) > 1)}", f" {metric.unit}".rstrip()
-    gap = (
+    gap = on_the_gap(metric, len(data.pairs), source, target)
+    opening, *details = _outcome(data, cells)
+    if data.method == "attribution":
+        details.append(checked_estimates(*_checked(cells)))
+    return " ".join([opening, gap, *details, *left_out_note(data.n_left_out, data.n_left_out + len(data.pairs))])
+
+
+def on_the_gap(metric: PairMetric, n_pairs: int, source: float, target: float) -> str:
+    count, unit = f"{n_pairs} pair{'s' * (n_pairs > 1)}", f" {metric.unit}".rstrip()
+    return (
         f"Over {count}, {metric.noun} is {_number(source)}{unit} on the first prompt (the source) and "
         f"{_number(target)} on the second (the target)."
     )
-    opening, *details = _outcome(data, cells)
-    if data.method == "attribution":
-        details.append(_on_the_estimate(cells))
-    return " ".join([opening, gap, *details, *left_out_note(data.n_left_out, data.n_left_out + len(data.pairs))])
 
 
 def _outcome(data: TraceData, cells: pd.DataFrame) -> list[str]:
@@ -104,7 +113,7 @@ def _what_matters(data: TraceData, cells: pd.DataFrame, n_tested: int) -> list[s
     unproven = cells[~cells["significant"] & (cells["recovered"] > min(outweighing, max(LARGE, least)))]
     unproven = unproven.nlargest(3, "recovered")
     if len(unproven) and unproven["recovered"].max() > outweighing:
-        shown = f"those that are shown to recover part of it ({len(helping):,}) reach only {_share(best)}"
+        shown = f"those that are shown to recover part of it ({len(helping):,}) reach only {as_share(best)}"
         words = [
             "The patches with the largest effects cannot be told from chance on these pairs.",
             f"The largest shares of that gap are at {_listed(data, unproven)}.",
@@ -189,12 +198,12 @@ def _on_few_pairs(data: TraceData, cells: pd.DataFrame) -> list[str]:
     return [f"That leaves out tokens that few pairs have: {', '.join(places[:3])}{', …' * (len(places) > 3)}."]
 
 
-def _on_the_estimate(cells: pd.DataFrame) -> str:
-    checked, r = cells.dropna(subset="exact"), agreement_of(cells)
-    if checked.empty:
+def checked_estimates(estimated: pd.Series, exact: pd.Series) -> str:
+    """How well some estimated changes of the metric agree with the exact ones."""
+    if exact.empty:
         return "These are estimates from gradients, and none was checked."
-    words = f"These are estimates from gradients. Patched exactly, the {len(checked)} largest"
-    error = (checked["value"] - checked["exact"]).abs().sum() / (checked["value"] - checked["target"]).abs().sum()
+    words = f"These are estimates from gradients. Patched exactly, the {len(exact)} largest"
+    r, error = correlation(estimated, exact), (estimated - exact).abs().sum() / estimated.abs().sum()
     words += f" differ from their estimates by {error:.0%}"
     words += "" if np.isnan(r) else f", with a correlation of {_number(r)}"
     return words + (": do not rely on the estimates, and use method='patch'." if r < 0.8 or error > 0.75 else ".")
@@ -208,12 +217,12 @@ def _name(data: TraceData, cell: pd.Series) -> str:
 def _listed(data: TraceData, cells: pd.DataFrame) -> str:
     def one(cell: pd.Series) -> str:
         count = f", on {cell['pairs']} pairs" if cell["pairs"] < len(data.pairs) else ""
-        return f"{_name(data, cell)} ({_share(cell['recovered'])}{count})"
+        return f"{_name(data, cell)} ({as_share(cell['recovered'])}{count})"
 
     return ", ".join(one(cell) for _, cell in cells.iterrows())
 
 
-def _share(share: float) -> str:
+def as_share(share: float) -> str:
     return f"{share:.{0 if abs(share) >= 0.095 else 1}%}".replace("-", "−")
 
 

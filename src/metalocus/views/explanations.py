@@ -90,16 +90,27 @@ def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.nda
     )
     figure.update_yaxes(range=[cells["layer"].min() - 1, cells["layer"].max() + 1], col=1)
 
+    return _draw_curve(figure, curve, len(sites), random_sets, target, col=2)
+
+
+def curve_figure(curve: pd.DataFrame, size: int, random_sets: np.ndarray, target: float) -> go.Figure:
+    """How much the first n edges of a circuit of that `size` recover."""
+    figure = panels(["Share of the gap, by size"], height=380)
+    axes(figure, "Edges patched together", "Share recovered")
+    return _draw_curve(figure, curve, size, random_sets, target, col=1)
+
+
+def _draw_curve(
+    figure: go.Figure, curve: pd.DataFrame, size: int, random_sets: np.ndarray, target: float, col: int
+) -> go.Figure:
     band = curve["low"], curve["high"]
-    line(figure, curve["size"], curve["choosing"], "pairs that chose it", GREY, dash="dot", col=2)
-    line(figure, curve["size"], curve["recovered"], "held-out pairs", INK, band=band, col=2, mode="lines+markers")
-    line(
-        figure, [len(sites)] * len(random_sets), random_sets, "random sets", PURPLE, col=2, mode="markers", opacity=0.6
-    )
-    rule(figure, target, col=2, dash="dash")
-    figure.add_vline(len(sites), line={"color": GREY, "width": 1, "dash": "dash"}, opacity=1, row=1, col=2)
-    figure.update_xaxes(type="log" if curve["size"].max() > 24 else "linear", tickformat="~r", col=2)
-    return figure.update_yaxes(tickformat=".0%", col=2)
+    line(figure, curve["size"], curve["choosing"], "pairs that chose it", GREY, dash="dot", col=col)
+    line(figure, curve["size"], curve["recovered"], "held-out pairs", INK, band=band, col=col, mode="lines+markers")
+    line(figure, [size] * len(random_sets), random_sets, "random sets", PURPLE, col=col, mode="markers", opacity=0.6)
+    rule(figure, target, col=col, dash="dash")
+    figure.add_vline(size, line={"color": GREY, "width": 1, "dash": "dash"}, opacity=1, row=1, col=col)
+    figure.update_xaxes(type="log" if curve["size"].max() > 24 else "linear", tickformat="~r", col=col)
+    return figure.update_yaxes(tickformat=".0%", col=col)
 
 
 def neurons_figure(neurons: pd.DataFrame, tests: pd.DataFrame, k: int) -> go.Figure:

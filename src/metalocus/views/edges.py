@@ -1,0 +1,177 @@
+"""Edges as a graph by block: a row for each block, a column for each head, and one more for the MLPs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from metalocus.views.attention import Folded, HeadPicker
+from metalocus.views.style import AMBER, GREEN, GREY, INK, PURPLE, SKY, axes, literal, panels
+
+KINDS = {
+    "q": ("to a query", GREEN),
+    "k": ("to a key", PURPLE),
+    "v": ("to a value", SKY),
+    "mlp_in": ("to an MLP", AMBER),
+    "logits": ("to the logits", INK),
+}
+STROKES = ((0.7, 0.3), (1.4, 0.55), (2.6, 0.75), (4.5, 0.9))  # width and opacity; each is for edges 3 times as large
+ROW_HEIGHT, NODE_SIZE, LISTED = 42, 21, 5
+_HEAD = re.compile(r"L(\d+)H(\d+)(?:\.([qkv]))?")
+
+
+@dataclass(frozen=True)
+class _Node:
+    name: str
+    label: str
+    x: float
+    y: float
+    symbol: str = "circle"
+    head: str = ""
+    """What a click opens, as `block.head`."""
+
+
+@dataclass(frozen=True)
+class EdgeDrawing:
+    """Draws the edges of a model with `n_heads` in a block, of which `group_size` share their keys and values."""
+
+    n_heads: int
+    group_size: int
+    patterns: Sequence[Folded]
+
+    def figure(self, edges: pd.DataFrame, column: str, title: str) -> go.Figure:
+        """`edges` has each one's `sender`, `receiver` and their blocks. The `column` is `change`, or else a share."""
+        blocks = sorted(set(pd.concat([edges["sender_layer"], edges["receiver_layer"]]).dropna().tolist()))
+        rows = {block: row for row, block in enumerate(blocks)}
+        rows_height = int(min(ROW_HEIGHT, max(26, 800 / (len(rows) + 2))) * (len(rows) + 2))
+        figure = panels([title], height=170 + max(rows_height, 200), least_heights=[rows_height])
+        ends = [
+            (self._node(edge.sender, edge.sender_layer, rows), self._node(edge.receiver, edge.receiver_layer, rows))
+            for edge in edges.itertuples()
+        ]
+        sizes = edges[column].fillna(0).to_numpy(dtype=float)
+        _draw_edges(figure, ends, [re.split(r"[. ]", name)[-1] for name in edges["receiver"]], sizes)
+        self._draw_nodes(figure, ends, _described(edges, column))
+
+        axes(figure, "Head", "Block")
+        heads = list(range(0, self.n_heads, -(-self.n_heads // 16)))
+        across = {"tickvals": [*heads, self.n_heads + 0.5], "ticktext": [*map(str, heads), "MLP"], "tickangle": 0}
+        figure.update_xaxes(**across, range=[-0.9, self.n_heads + 2])
+        up = {"tickvals": list(rows.values()), "ticktext": list(map(str, rows)), "showgrid": True}
+        return figure.update_yaxes(**up, gridcolor="#EEEEEE", range=[-1.6, len(rows) + 0.7]).update_layout(margin_b=100)
+
+    def picker(self, edges: pd.DataFrame) -> HeadPicker | None:
+        """It opens at the first head that sends on one of these edges."""
+        if not self.patterns:
+            return None
+        kept, matches = self.patterns[0].heads, map(_HEAD.match, edges["sender"])
+        senders = (f"{match[1]}.{match[2]}" for match in matches if match)
+        return HeadPicker(self.patterns, next((head for head in senders if head in kept), kept[0]))
+
+    def _node(self, name: str, block: Any, rows: dict[int, int]) -> _Node:
+        if pd.isna(block):
+            end = "logits" if name == "logits" else "embedding"
+            return _Node(end, end, (self.n_heads - 1) / 2, len(rows) if end == "logits" else -1, "diamond")
+        if " mlp_" in name:
+            return _Node(f"The MLP of block {block}", "M", self.n_heads + 0.5, rows[block] + 0.25, "square")
+        if not (match := _HEAD.match(name)):
+            feature = name.partition("#")[0]
+            return _Node(f"Features of block {block}", feature, (self.n_heads - 1) / 2, rows[block] + 0.45, "diamond")
+        unit = int(match[2])
+        if match[3] in ("k", "v") and self.group_size > 1:
+            first, last = unit * self.group_size, (unit + 1) * self.group_size - 1
+            about = f"Keys and values of L{block}H{first} to L{block}H{last}"
+            return _Node(about, "", (first + last) / 2, rows[block] - 0.4, "triangle-up", f"{block}.{first}")
+        return _Node(f"L{block}H{unit}", str(unit), unit, rows[block], head=f"{block}.{unit}")
+
+    def _draw_nodes(self, figure: go.Figure, ends: Sequence[tuple[_Node, _Node]], described: Sequence[str]) -> None:
+        """A node's hover text lists its edges, the largest first."""
+        lines: dict[_Node, list[str]] = defaultdict(list)
+        for both, words in zip(ends, described, strict=True):
+            for node in both:
+                lines[node].append(words)
+        for symbol, size in (("triangle-up", 10), ("square", NODE_SIZE - 3), ("diamond", 13), ("circle", NODE_SIZE)):
+            if not (nodes := [node for node in lines if node.symbol == symbol]):
+                continue
+            if symbol == "triangle-up":
+                _draw_groups(figure, nodes, self.group_size)
+            more = {node: [f"and {len(lines[node]) - LISTED} more"] * (len(lines[node]) > LISTED) for node in nodes}
+            figure.add_scatter(
+                x=[node.x for node in nodes],
+                y=[node.y for node in nodes],
+                mode="markers+text",
+                text=[literal(node.label) for node in nodes],
+                textposition=[_label_place(node) for node in nodes],
+                textfont_size=12 if symbol == "diamond" else 10,
+                marker={"symbol": symbol, "size": size, "color": "white", "line": {"color": INK, "width": 1}},
+                customdata=[node.head for node in nodes],
+                hovertext=["<br>".join([f"<b>{node.name}</b>", *lines[node][:LISTED], *more[node]]) for node in nodes],
+                hoverinfo="text",
+                name="key-value head" if symbol == "triangle-up" else "",
+                showlegend=symbol == "triangle-up",
+            )
+
+
+def _label_place(node: _Node) -> str:
+    if node.symbol != "diamond":
+        return "middle center"
+    return "top center" if node.name == "logits" else "bottom center"
+
+
+def _draw_groups(figure: go.Figure, nodes: Sequence[_Node], group_size: int) -> None:
+    """A rule under the heads that share each key-value head."""
+    reach = (group_size - 0.4) / 2
+    x = [place for node in nodes for place in (node.x - reach, node.x + reach, None)]
+    y = [place for node in nodes for place in (node.y, node.y, None)]
+    figure.add_scatter(x=x, y=y, mode="lines", line={"color": GREY, "width": 1}, hoverinfo="skip", showlegend=False)
+
+
+def _draw_edges(
+    figure: go.Figure, ends: Sequence[tuple[_Node, _Node]], kinds: Sequence[str], sizes: np.ndarray
+) -> None:
+    """The thin ones first, so that the thick ones lie on top. Edges of one look are one trace."""
+    largest = np.abs(sizes).max(initial=0) or 1
+    thresholds = largest / 3.0 ** np.arange(len(STROKES) - 1, 0, -1)
+    curves: dict[tuple[int, str, bool], list[np.ndarray]] = defaultdict(list)
+    for (sender, receiver), kind, size in zip(ends, kinds, sizes, strict=True):
+        curves[int(thresholds.searchsorted(abs(size))), kind, bool(size < 0)].append(_curve(sender, receiver, kind))
+    for (stroke, kind, is_negative), own in sorted(curves.items(), key=lambda item: item[0]):
+        (width, opacity), (x, y) = STROKES[stroke], np.concatenate(own).T
+        style = {"color": KINDS[kind][1], "width": width, "dash": "3px,3px" if is_negative else "solid"}
+        look = {"line": style, "opacity": opacity, "legendgroup": kind, "showlegend": False}
+        figure.add_scatter(x=x, y=y, mode="lines", hoverinfo="skip", **look)
+    nowhere = {"x": [None], "y": [None], "mode": "lines"}
+    for kind, (name, colour) in KINDS.items():
+        if kind in kinds:
+            figure.add_scatter(**nowhere, name=name, legendgroup=kind, line={"color": colour, "width": 3})
+    if (sizes < 0).any():
+        figure.add_scatter(**nowhere, name="negative effect", line={"color": GREY, "width": 2, "dash": "3px,3px"})
+
+
+def _curve(sender: _Node, receiver: _Node, kind: str) -> np.ndarray:
+    """Points, and then a gap. It bends, so that edges in one column, or to one head's three inputs, stay apart."""
+    start, end = np.array([sender.x, sender.y]), np.array([receiver.x, receiver.y])
+    aside = {"q": -0.35, "v": 0.35}.get(kind, 0)
+    if abs(sender.x - receiver.x) < 0.6 and end[1] - start[1] > 1.1:
+        aside += min(2.6, 0.9 + 0.2 * (end[1] - start[1]))
+    along = np.linspace(0, 1, 11)[:, None]
+    points = start + along * (end - start) + 2 * along * (1 - along) * np.array([aside, 0])
+    return np.vstack([points.round(3), [np.nan, np.nan]])
+
+
+def _described(edges: pd.DataFrame, column: str) -> list[str]:
+    def number(value: float) -> str:
+        return format(value, ".3g" if column == "change" else ".1%").replace("-", "−")
+
+    def about(edge: Any) -> str:
+        size, exact = getattr(edge, column), getattr(edge, "exact", np.nan)
+        is_checked = column != "change" and not np.isnan(exact) and not np.isclose(exact, size, rtol=1e-6)
+        checked = f" (patched exactly, {number(exact)})" if is_checked else ""
+        return f"{literal(edge.sender)} → {literal(edge.receiver)}: {number(size)}{checked}"
+
+    return [about(edge) for edge in edges.itertuples()]
