@@ -15,6 +15,7 @@ LONG = 300  # seconds
 MANY = 10_000  # cells of one pair
 SMALL = 1e12  # floating-point operations, which no device needs minutes for
 EFFICIENCY = 0.6  # the share of a trace's time that its matrix products take
+MEASURED = 0.25  # seconds over which speed is measured: long enough to feel the machine's other work
 OVERHEAD = 1e-4  # seconds that Python spends on a trial
 
 
@@ -45,12 +46,12 @@ def operations_a_second(backend: Backend) -> float:
     """Measured now, on a matrix product of the model's width, dtype and device."""
     rows, width = 1024 if backend.device.type == "cpu" else 8192, backend.d_model
     x, weight = (torch.ones(n, width, dtype=backend.dtype, device=backend.device) for n in (rows, width))
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
+    (x @ weight.T)[0, 0].item()  # the first product sets up the library
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < MEASURED:
         (x @ weight.T)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * rows * width**2 / min(times)
+        count += 1
+    return 2 * rows * width**2 * max(count, 1) / elapsed
 
 
 def time_in_words(seconds: float) -> str:
