@@ -160,7 +160,7 @@ def scored(
             f"No set recovers {aim}. This is the best, at {curve[size]:.0%} on {n_choosing} pairs, with {listed}."
         )
     words.append(
-        f"On {len(gaps)} held-out pairs, patching them into the second prompt recovers {_percent(sufficiency)}, and "
+        f"On {len(gaps)} held-out pairs, patching it into the second prompt recovers {_percent(sufficiency)}, and "
         f"patching the other way, into the first, loses {_percent(necessity)}. {_verdict(test, held_out.n_random)}"
     )
     if necessity.high < 0:

@@ -12,13 +12,14 @@ import numpy as np
 
 from metalocus.capturing.observe import Observer
 from metalocus.engine.edits import Text
-from metalocus.intervene.forecast import EFFICIENCY, OVERHEAD, block_size, operations_a_second, time_in_words
+from metalocus.intervene.forecast import OVERHEAD, block_size, operations_a_second, time_in_words
 from metalocus.intervene.patch import ALPHAS
 from metalocus.intervene.patch_result import CONTROLS
 from metalocus.questions.question import Question
 from metalocus.text.render import shared_length
 
 ANSWERED = 0.25  # the share of the limit on new tokens that an answer is taken to use
+OF_FULL_SPEED = 0.8  # of a bare matrix product's; on a CPU, runs of 135M and 360M models reached 0.65 and 0.95
 ANALYSIS = 5e-7  # seconds of tests and probes, for each number of a question's residual stream
 FIXED = 10  # seconds for the model's self-check and the report
 SOONEST, LATEST = 0.7, 1.5  # times the estimate
@@ -60,7 +61,7 @@ class Forecast:
         predictions = len(self.questions) + answers + patches
         operations = 2 * (tokens_by_blocks * block_size(backend) + predictions * backend.d_model * backend.d_vocab)
 
-        in_model = operations / (EFFICIENCY * operations_a_second(backend)) + OVERHEAD * (predictions + traces)
+        in_model = operations / (OF_FULL_SPEED * operations_a_second(backend)) + OVERHEAD * (predictions + traces)
         analysis = ANALYSIS * len(self.questions) * n_layers * backend.d_model
         return float(in_model / self.n_workers + analysis + FIXED)
 
