@@ -21,6 +21,7 @@ from metalocus.backends.identity import identify
 from metalocus.engine.routes import Router
 from tests.backends.users import loaded
 from tests.devices.stand_in import DEVICE, copies_to_the_host
+from tests.dictionaries import Bare
 from tests.parity import COMPONENTS, ID_PAIRS
 from tests.serve.servers import in_a_thread, words
 
@@ -62,6 +63,17 @@ def traced(model, components, **options):
     return [ml.trace(model, ID_PAIRS, component, layers=[1], **options) for component in components]
 
 
+def with_features(model):
+    """The autoencoder stays on the CPU."""
+    features, directions = ml.Features(Bare(k=2)), ml.Features(torch.stack([DIRECTION, DIRECTION**2]), "mlp_out", 0)
+    both = [*traced(model, [features], method="attribution", check=2)[0].top(1), *directions]
+    return [
+        ml.generate(model, QUESTIONS, ablate=both, steer={features[0]: 2}, n_random=1, **BRIEFLY),
+        ml.find_circuit(model, MANY_PAIRS, [features, directions], metric="kl", n_random=1),
+        traced(ml.edit(model, {directions[0].at("all"): torch.tanh}), [features], method="attribution", check=0),
+    ]
+
+
 # Under the name of each public function, then a slash and which of its uses this is.
 CALLS = {
     "to_tokens": lambda model: ml.to_tokens(model, "Who?"),
@@ -81,6 +93,7 @@ CALLS = {
     "trace/metrics": lambda model: [
         ml.trace(model, PAIRS, metric=metric, **ASKED) for metric in ("kl", "gold_logprob", "answer_logprob")
     ],
+    "trace/features": with_features,
     "logit_lens": lambda model: ml.logit_lens(model, QUESTIONS, **ASKED),
     "find_circuit": lambda model: ml.find_circuit(model, MANY_PAIRS, layers=[2], n_random=2),
     "trace_edges": lambda model: ml.trace_edges(model, ID_PAIRS, check=5, steps=2).cells.head(5),

@@ -6,7 +6,7 @@ import torch
 
 import metalocus as ml
 from metalocus.backends.backend import Backend
-from metalocus.intervene.controls import Coverage, random_sets
+from metalocus.intervene.controls import Coverage, random_sets, rank_p
 from metalocus.intervene.feature_controls import feature_controls
 from tests.dictionaries import Bare, sae, with_features_set
 from tests.intervene.test_interventions import ASKED, BARE, answer, tokens_at
@@ -138,6 +138,31 @@ def test_features_that_hardly_fire_are_no_controls_except_for_steering(model):
     rates = np.array([0.8, 0.5, 1.0, 0.45] + [0.1] * 20 + [0.0] * 20)
     assert sorted(drawn(model, rates, [0]).ravel()) == [1, 2, 3]
     assert len(drawn(model, rates, [0], may_fire_less=True)) == 19
+
+
+def test_a_blindly_chosen_feature_seldom_beats_its_controls_though_common_features_do_more():
+    rng, features = np.random.default_rng(0), ml.Features(Bare(size=500))
+    rates, n_claimed = np.geomspace(0.001, 1, 500).round(2), 0
+    for unit in rng.choice(np.flatnonzero(rates), 400):
+        effects = rates * rng.exponential(size=len(rates))
+        ((_, candidates),) = feature_controls([features[unit]], lambda *_: rates, 19, rng)
+        others = [other for *_, other in candidates if other != unit][:19]
+        n_claimed += rank_p(effects[unit], effects[others]) <= 0.05
+    assert 8 <= n_claimed <= 30  # 20 are expected
+
+
+def test_a_direction_that_sets_entropy_is_shown_to_and_a_random_one_is_not(model, oracle):
+    site, options = ml.Site("resid_post", 2), {"how": "zero", "prompt": BARE, "max_new_tokens": 1}
+    stream = ml.activations(model, MANY, site, prompt=BARE)[site].requires_grad_()
+    logp = oracle.model.lm_head(oracle.model.model.norm(stream)).log_softmax(-1)
+    (slope,) = torch.autograd.grad((logp.exp() * logp).sum(), stream)
+    planted = sum(vector / vector.norm() for vector in (slope.mean(0), stream.detach().mean(0)))
+    shown, blind = (ml.ablate(model, MANY, ml.Features(v, "resid_post", 2), **options) for v in (planted, SLANTED[0]))
+    assert shown.p_random == 0.05 < blind.p_random
+    assert "raises entropy" in shown.finding
+    assert "19 random directions" in shown.finding
+    assert "raises entropy" not in blind.finding
+    assert "lowers entropy" not in blind.finding
 
 
 def test_an_ablation_that_is_far_larger_than_its_controls_says_so(model):

@@ -1,6 +1,8 @@
 """Features and directions in `trace` and `find_circuit`, against hooks on plain transformers."""
 
 import tracemalloc
+import warnings
+from itertools import repeat
 
 import numpy as np
 import pandas as pd
@@ -99,6 +101,44 @@ def test_attribution_equals_the_exact_trace_where_patches_are_small_and_checks_i
         ours, theirs = getattr(estimated, table), getattr(exact, table)
         np.testing.assert_allclose(ours.exact.dropna(), theirs.value[ours.exact.notna()], atol=1e-5)
     assert estimated.cells.exact.count() == 20
+
+
+def test_a_dictionary_of_centred_weights_traces_a_plain_model_as_it_does_a_centred_one(folder):
+    plain, centred = ml.load_model(folder("gpt2")), ml.load_model(folder("gpt2"))
+    centred.enable_compatibility_mode(disable_warnings=True)
+    told = ml.Features(sae(model_from_pretrained_kwargs={"center_writing_weights": True}))
+    expected = ml.trace(centred, ID_PAIRS, ml.Features(sae())).frame
+    pd.testing.assert_frame_equal(ml.trace(plain, ID_PAIRS, told).frame, expected, atol=1e-4)
+    assert not ml.trace(plain, ID_PAIRS, ml.Features(sae())).frame.unit.equals(expected.unit)
+
+
+def test_an_autoencoder_that_saelens_trains_fits_its_own_site_and_no_other(model):
+    sae_lens = pytest.importorskip("sae_lens")
+    site = ml.Site("resid_post", 0, position="all")
+    tokens = ml.activations(model, [side for pair in PAIRS for side in pair], site)[site]
+    config = sae_lens.TopKTrainingSAEConfig(d_in=32, d_sae=64, k=6)
+    config.metadata.hook_name = "blocks.0.hook_resid_post"
+    steps = sae_lens.config.SAETrainerConfig(150 * len(tokens), len(tokens), lr=0.02, lr_end=0)
+    torch.manual_seed(0)
+    trained = sae_lens.SAETrainer(steps, sae_lens.TopKTrainingSAE(config), repeat(tokens)).fit()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ml.MetalocusWarning)
+        circuit = ml.find_circuit(
+            model, PAIRS, ml.Features(trained), target=1, positions="all", metric="kl", n_random=0
+        )
+    assert circuit.curve.choosing.max() > 0.5  # its features carry most of the gap
+
+    trained.cfg.metadata.hook_name = "blocks.2.hook_resid_post"
+    misplaced, asked = ml.Features(trained), ["Who is it?", "What is it?"]
+    for use in (
+        lambda: ml.trace(model, PAIRS[:2], misplaced),
+        lambda: ml.ablate(model, asked, misplaced[0], n_random=0, max_new_tokens=1),
+        lambda: ml.generate(model, asked, edit={misplaced[0]: torch.relu}, max_new_tokens=1),
+        lambda: ml.activations(model, asked, misplaced[0]),
+    ):
+        with pytest.warns(ml.MetalocusWarning, match="reconstruction of block 2's resid_post is poor"):
+            use()
 
 
 class Largest(TorchDispatchMode):

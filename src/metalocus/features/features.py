@@ -16,6 +16,7 @@ from metalocus.features.directions import Directions
 from metalocus.sites import COMPONENTS, Component, Site, checked_component, is_whole_number
 
 Units = Sequence[int] | Int[np.ndarray, " unit"]
+TAG_LETTERS = "bcdfghjkmnpqrstvwxz"  # which spell no word, and cannot be taken for a number
 POOR = 0.5  # the share of the variance above which a reconstruction's error brings a warning
 
 
@@ -25,6 +26,8 @@ class Features(Component):
     It stands wherever a component does, and `features[i]` is the `Site` of feature `i` at the last token. Setting a
     feature adds (new − old) times its decoder row, so what the autoencoder fails to reconstruct stays as it is. A
     plain direction's activation is the projection on its unit vector, so setting it to zero projects it out.
+
+    Feature 7 of block 20 prints as `L20F7#kqzt`, and a direction as `L20D7#kqzt`. The letters tell dictionaries apart.
 
     Args:
         dictionary: An autoencoder with SAELens's `encode`, `decode` and `cfg.metadata.hook_name`. Or plain directions
@@ -66,7 +69,8 @@ class Features(Component):
             )
         self.width, head = self._dictionary.width, self._dictionary.head
         self._columns = slice(None) if head is None else slice(head * self.width, (head + 1) * self.width)
-        tag = xxhash.xxh32_hexdigest(f"{self._dictionary.fingerprint} {self.component} {head}".encode())[:4]
+        digest = xxhash.xxh32_digest(f"{self._dictionary.fingerprint} {self.component} {head}".encode())
+        tag = "".join(TAG_LETTERS[byte % len(TAG_LETTERS)] for byte in digest)
         noun = "direction" if self.are_directions else "feature"
         base = COMPONENTS[self.component]
         super().__init__(
@@ -126,7 +130,7 @@ class Features(Component):
         self, activation: Float[Tensor, "token width"], units: Units | None = None
     ) -> Iterator[Float[Tensor, "chunk feature"]]:
         """`encode` for a few tokens at a time, in order, so that memory does not grow with tokens × features."""
-        chosen = None if units is None else np.asarray(units, dtype=np.int64)
+        chosen = None if units is None else self._checked_units(units)
         return (self._dictionary.encode(chunk, chosen) for chunk in self._chunks(activation))
 
     def rows(self, units: Units, device: torch.device | str = "cpu") -> Float[Tensor, "unit width"]:
@@ -134,7 +138,7 @@ class Features(Component):
 
         An autoencoder that normalises each token multiplies them by that token's size.
         """
-        return self._dictionary.rows(np.asarray(units, dtype=np.int64), torch.device(device))
+        return self._dictionary.rows(self._checked_units(units), torch.device(device))
 
     def blocks_among(self, layers: list[int]) -> list[int]:
         if self.layer not in layers:
@@ -255,6 +259,12 @@ class Features(Component):
 
     def _chunks(self, activation: Float[Tensor, "token width"]) -> Sequence[Tensor]:
         return self._own(activation).split(max(1, NUMBERS_AT_ONCE // len(self)))
+
+    def _checked_units(self, units: Units) -> Int[np.ndarray, " unit"]:
+        numbers = np.asarray(units).ravel()
+        for extreme in (numbers.min(), numbers.max()) if len(numbers) else ():
+            self._checked_unit(extreme)
+        return numbers.astype(np.int64, copy=False)
 
     def _checked_unit(self, feature: Any) -> int:
         feature = feature.item() if getattr(feature, "ndim", None) == 0 else feature

@@ -76,22 +76,14 @@ def conditions(
     ]
 
 
-def caveats_on_features(prompts: Prompts, conditions: Sequence[Condition]) -> list[str]:
+def caveats_on_features(prompts: Prompts, draws: Sequence[Condition]) -> list[str]:
     """What a reader should know of an ablation of features or directions, which its test does not show."""
-    own, caveats = [site for site in conditions[0].replaced if features_of(site)], []
-    if silent := [site for site, moments in prompts.moments(own).items() if not moments.firing.any()]:
+    ablated, caveats = [site for site in draws[0].replaced if features_of(site) and not _is_a_direction(site)], []
+    if silent := [site for site, moments in prompts.moments(ablated).items() if not moments.firing.any()]:
         named = repr(silent[0]) + f" and {len(silent) - 1} more" * (len(silent) > 1)
         caveats.append(f"{named} never fire{'s' * (len(silent) == 1)} at that position in these prompts.")
-
-    def distance(condition: Condition) -> float:
-        """The root of the mean squared change in the ablated directions' activations."""
-        new = {site: value for site, value in condition.replaced.items() if _is_a_direction(site)}
-        squares = [own.square - 2 * new[site] * own.mean + new[site] ** 2 for site, own in prompts.moments(new).items()]
-        return float(torch.cat(squares).sum().clamp(min=0).sqrt())
-
-    if len(conditions) > 1 and any(map(_is_a_direction, own)):
-        prompts.moments([site for each in conditions for site in each.replaced if _is_a_direction(site)])  # in one pass
-        yours, *random = map(distance, conditions)
+    if len(draws) > 1 and any(map(_is_a_direction, draws[0].replaced)):
+        yours, *random = _distances(prompts, draws)
         if yours > MUCH_FARTHER * np.mean(random) > 0:
             caveats.append(
                 f"This ablation moves the activations {yours / np.mean(random):.1f} times as far as ablating random "
@@ -99,6 +91,17 @@ def caveats_on_features(prompts: Prompts, conditions: Sequence[Condition]) -> li
                 "steer along the direction."
             )
     return caveats
+
+
+def _distances(prompts: Prompts, draws: Sequence[Condition]) -> list[float]:
+    """For each draw, the root of the mean squared change in its ablated directions' activations."""
+    new = [{site: value for site, value in draw.replaced.items() if _is_a_direction(site)} for draw in draws]
+    old = prompts.moments([site for values in new for site in values])
+    squares = [
+        torch.cat([old[site].square - 2 * value * old[site].mean + value**2 for site, value in values.items()]).sum()
+        for values in new
+    ]
+    return torch.stack(squares).clamp(min=0).sqrt().tolist()
 
 
 def _is_a_direction(site: Site) -> bool:

@@ -283,6 +283,6 @@ def within_noise(noise: float) -> str:
 
 
 def few_alternatives(count: int) -> str:
-    """Why a model's sites could not supply the controls."""
+    """Why the model's sites, or a dictionary's features, could not supply the controls."""
     others = f"only {count} other such set{'s' * (count > 1)}" if count else "no other such set"
-    return f"the model has {others} of sites, so no p can be below {1 / (1 + count):.2g}"
+    return f"there {'are' if count > 1 else 'is'} {others} of sites, so no p can be below {1 / (1 + count):.2g}"

@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Float
 
+from metalocus.errors import InputError
 from metalocus.features.features import Features, features_of
 from metalocus.intervene.controls import Alike, Place
 from metalocus.sites import Site
 
 Firing = Callable[[Features, int | str], Float[np.ndarray, " feature"]]
 """The share of the tokens at a position on which each feature fires."""
+MOST_NUMBERS = 2**28  # in the random directions together
 LEAST_SHARE = 0.5  # of a feature's firing rate; a control that fires less would be too easy to beat
 
 
@@ -31,8 +33,7 @@ def feature_controls(
     for features, by_unit in positions.items():
         n_needed = n_sets * len(by_unit)
         if features.are_directions:
-            noise = rng.standard_normal((max(n_needed, 1), features.width))
-            random = Features(noise, features.component, features.layer)
+            random = _random_directions(features, max(n_needed, 1), rng)
             groups.append(Alike(_places(features, list(by_unit)), _places(random, range(len(random)))))
             continue
         # Features that fire equally often, at the same positions, have the same candidates.
@@ -46,6 +47,14 @@ def feature_controls(
                 Alike(_places(features, units), _places(features, nearest[: n_needed + len(by_unit)].tolist()))
             )
     return groups
+
+
+def _random_directions(like: Features, count: int, rng: np.random.Generator) -> Features:
+    if count * like.width > MOST_NUMBERS:
+        raise InputError(
+            f"The controls would need {count:,} random directions. Give fewer directions, or lower n_random."
+        )
+    return Features(rng.standard_normal((count, like.width)), like.component, like.layer)
 
 
 def _nearest_first(

@@ -144,6 +144,7 @@ def generate(
             caveats = caveats_on_features(prompts, draws)
         else:
             edited = Session(edited_model(model, edit), session.text.prompt, token_budget)
+            prompts.warn_if_poorly_reconstructed(edit)
             after, before = (
                 _answer(own, prompts, {draw: unedited}, limit) for own, draw in ((edited, 0), (session, BASELINE))
             )
