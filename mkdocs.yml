@@ -8,6 +8,7 @@ nav:
   - Home: index.md
   - Start here:
       - Tutorial: tutorial.md
+      - transformer-lens.md
   - Guides:
       - guides/study.md
       - guides/loading.md
