@@ -61,12 +61,14 @@ plugins:
           paths: [src]
           options:
             docstring_section_style: list
-            extensions: [docs/example_sections.py]
+            extensions: [docs/griffe_extension.py]
             heading_level: 2
             line_length: 88
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
+            show_symbol_type_heading: true

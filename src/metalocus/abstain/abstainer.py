@@ -64,28 +64,31 @@ class Abstainer:
 
     @property
     def method(self) -> str:
+        """The name of its score, such as `"answer_probe"`."""
         return self._scorer.method
 
     @property
     def prompt(self) -> Prompt:
+        """The prompt that its threshold was set with."""
         return self.manifest.prompt
 
     @property
     def prompts(self) -> list[Prompt]:
-        """Those of all the caches that it was fitted on. The first is `prompt`."""
+        """The prompts of all the caches that it was fitted on. The first is `prompt`."""
         return list(dict.fromkeys(made.prompt for made in (self.manifest, *self._others)))
 
     def score(self, cache: Cache, *, any_prompt: bool = False) -> Scores:
-        """Higher means more likely wrong.
+        """Each question's score. Higher means that its answer is more likely wrong.
 
         Args:
-            any_prompt: Also score a cache with a prompt or a limit of tokens that the fit never met, to see how well
-                the score travels. The threshold means nothing there.
+            any_prompt: Also score a cache with a prompt or a limit of tokens that the fit never saw, to learn how
+                well the score works on a new task. The threshold means nothing there.
         """
         self._check(checked_cache(cache).manifest, ignore=(PROMPT, *DECODING) if any_prompt else ())
         return self._scorer(cache) if len(cache) else np.empty(0)
 
     def abstains(self, cache: Cache) -> Bool[np.ndarray, " question"]:
+        """Whether it would withhold each question's answer."""
         return self.score(cache) > self.threshold
 
     def probability(self, cache: Cache) -> Float[np.ndarray, " question"]:
@@ -95,7 +98,7 @@ class Abstainer:
         return expit(-self.score(cache))
 
     def evaluate(self, cache: Cache, *, seed: int = 0) -> Evaluation:
-        """The paper's Table 3 and its curves, on labelled questions that the fit did not see.
+        """Its AUROC, coverage and accuracy, with their curves, on labelled questions that the fit did not see.
 
         An answer that could not be graded, such as working that was cut off, counts as wrong.
         """
@@ -123,7 +126,7 @@ class Abstainer:
 
         Args:
             prompt: One of `prompts`; by default the first.
-            drift: One from `drift()`, which is then shown these questions.
+            drift: An alarm from `drift()`, to which these questions are added.
         """
         if not isinstance(drift, Drift | None):
             raise InputError(f"drift must be what abstainer.drift() returns, not {drift!r}.")

@@ -86,7 +86,7 @@ def feature_sweep(
         position: Which token to read, as in `Cache.resid`.
         n_tested: How many of the best to test. The test is corrected for their number, so more need more questions.
         by_category: Compare within categories, so that a feature of topics is not taken for one of knowledge.
-        seed: Of the halves and the permutation test.
+        seed: The random seed of the halves and the permutation test.
 
     Example:
         >>> fit, test = cache.split(0.5)

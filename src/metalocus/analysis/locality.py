@@ -61,12 +61,12 @@ class HeadLocality(Result):
 
 
 def head_locality(cache: Cache, *, min_effect: float = 0.1, by_category: bool = True, seed: int = 0) -> HeadLocality:
-    """Sort heads into local and global by the paper's equation 3, and compare their locality between the groups.
+    """Measure each head's locality, which is its attention within three tokens, and compare it between the groups.
 
     Args:
         min_effect: The smallest |r| that counts as a difference; with enough questions, any r is significant.
         by_category: Compare within categories as well as within prompt lengths.
-        seed: Of the permutation test.
+        seed: The random seed of the permutation test.
 
     Example:
         >>> len(ml.head_locality(cache).frame)  # 30 blocks of 9 heads

@@ -77,7 +77,7 @@ def probe_sweep(
         layers: Block numbers or hook names; by default every site in the cache.
         position: Which token to read, as in `Cache.resid`, or a list of them.
         by_category: Word the finding from AUROCs within categories, since a probe easily learns the topic.
-        seed: Of the folds, the shuffle and the permutation test.
+        seed: The random seed of the folds, the shuffle and the permutation test.
 
     Example:
         >>> ml.probe_sweep(cache, layers=[20], position="subject").direction(20, position="subject").shape

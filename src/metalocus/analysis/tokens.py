@@ -37,7 +37,7 @@ def token_sweep(cache: Cache, *, by_category: bool = True, seed: int = 0) -> Tok
 
     Args:
         by_category: As in `entropy_test`.
-        seed: Of the permutations, which correct for every length and both measures at once.
+        seed: The random seed of the permutations, which correct for every length and both measures at once.
 
     Example:
         >>> ml.token_sweep(cache).frame["tokens"].tolist()[:3]

@@ -56,7 +56,7 @@ def variance_sweep(
         position: Which token, as in `Cache.resid`. By default the prompt's last, as in the paper.
         min_effect: The smallest |r| in the locus; with enough questions, every site is significant.
         by_category: Rank and permute within categories, so that a difference between topics makes no locus.
-        seed: Of the permutation test.
+        seed: The random seed of the permutation test.
 
     Example:
         >>> sweep = ml.variance_sweep(cache)

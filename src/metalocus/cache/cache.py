@@ -85,10 +85,12 @@ class Cache:
 
     @property
     def prompt(self) -> Prompt:
+        """The words that the model saw around each question."""
         return self.manifest.prompt
 
     @property
     def questions(self) -> list[Question]:
+        """The questions, in the order of `frame`."""
         return list(self._questions)
 
     @property
@@ -160,7 +162,7 @@ class Cache:
     __iter__ = None  # iterate over .questions or .frame
 
     def split(self, size: float | int = 0.5, *, seed: int = 0) -> tuple["Cache", "Cache"]:
-        """Two random parts; `size` is the first one's fraction or count. A unit's questions stay together."""
+        """Two random parts; `size` is the first one's fraction or count. Repeats and rewordings stay together."""
         sizes = np.bincount(self.units)
         first = first_part(sizes, size, seed)
         parts = self._take(np.flatnonzero(first[self.units])), self._take(np.flatnonzero(~first[self.units]))

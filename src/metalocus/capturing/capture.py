@@ -71,7 +71,7 @@ def capture(
 
     Args:
         questions: `Question`s or strings, or anything that `load_questions` reads.
-        prompt: Left out, an instruction and examples, after which the first token is the answer's. Under
+        prompt: By default, an instruction and examples that make the model begin with its answer. Under
             `grader="number"` they ask for the working.
         path: A folder. The same call then resumes after any interruption, and more questions extend it.
         max_new_tokens: Longer answers are cut off, which may cost them their label; `frame.stop` says which were.
@@ -81,7 +81,7 @@ def capture(
         token_budget: Tokens in a batch. More is faster on a GPU; fewer take less memory, and lose less to a kill.
         samples: Also draw this many answers to each question, at temperature 1. `Cache.samples` has them, and `frame`
             gains `p_right`, `agreement` and `semantic_entropy`. A folder remembers it, and cannot gain samples later.
-        seed: Of the samples; 0 unless a folder has another.
+        seed: The random seed of the samples. It is 0, unless the folder was made with another.
 
     Example:
         >>> asked = ml.capture(model, [ml.Question("What is the capital of France?", ["Paris"])])

@@ -49,7 +49,7 @@ class Judge:
     Args:
         url: The API's root, such as `"http://localhost:8080/v1"`.
         model: The model's name there.
-        key: Left out, it is read from the variable `METALOCUS_JUDGE_KEY`. It is never stored or shown.
+        key: By default, it is read from the variable `METALOCUS_JUDGE_KEY`. It is never stored or shown.
         concurrency: Requests at a time. More are faster, until the endpoint limits the rate.
         retries: How often a request is repeated, with growing pauses, after a rate limit or a failure.
         timeout: Seconds to wait for one reply.

@@ -47,7 +47,7 @@ def logit_lens(model: Any, cache_or_questions: Any, *, prompt: Prompt | None = N
     Args:
         cache_or_questions: Given a `Cache`, no block is run again. Questions are captured first.
         prompt: For questions; a cache brings its own.
-        seed: Of the test over blocks.
+        seed: The random seed of the test over blocks.
 
     Example:
         >>> lens = ml.logit_lens(model, cache[:8]).frame

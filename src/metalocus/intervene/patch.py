@@ -87,8 +87,8 @@ def patch_sweep(
         positions: The tokens to patch, all at once: `"last"`, `"subject"`, `"differing"`, `"all"` or an index.
         metric: As in `trace`. The tests and the finding are about it, and the frame gains `value` and `baseline`.
         answers: As in `trace`.
-        prompt: Pairs from `make_pairs` bring their own.
-        seed: Of the noise, the random directions and the tests.
+        prompt: As in `capture`. Pairs from `make_pairs` use the prompt of their cache.
+        seed: The random seed of the noise, the random directions and the tests.
         token_budget: As in `capture`.
 
     Example:

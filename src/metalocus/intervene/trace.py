@@ -65,8 +65,8 @@ def trace(
             prompt; token ids are used as given, less any padding that brought them to one length.
         component: `"resid_pre"`, `"resid_post"`, `"attn_out"`, `"mlp_out"`, `"head"`, `"neuron"`, or a head's
             `"query"`, `"key"` or `"value"`. Or a `Features`: those that fire on neither side of a pair are left out.
-        positions: `"last"`; `"all"` at once; `"each"`; the `"differing"` tokens at once; the last of those, which is
-            the `"subject"`; or indices into the target, a cell each.
+        positions: Which tokens to patch: the `"last"`, `"each"` in turn, or `"all"` at once. `"differing"` is those in
+            which the two prompts differ, and `"subject"` the last of those. Indices into the target are tried in turn.
         metric: `"entropy"`, `"logit_diff"`, `"gold_logprob"`, `"answer_logprob"`, `"kl"`, or a function from
             `logits [row, vocab]` and `pair [row]`, the pairs' numbers, to a number for each row.
         method: `"patch"` is exact. `"attribution"` estimates all cells from gradients. `"direct"` counts only
@@ -74,8 +74,8 @@ def trace(
         answers: (source's, target's) for each pair, as text or token ids. By default each question's first alias, or
             else the model's own top token. Text begins a new word, unless it is a digit after a digit; to continue a
             word, give ids.
-        prompt: Pairs from `make_pairs` bring their own.
-        seed: Of the intervals and tests.
+        prompt: As in `capture`. Pairs from `make_pairs` use the prompt of their cache.
+        seed: The random seed of the intervals and tests.
         check: How many of an attribution's largest cells are also patched exactly.
         token_budget: As in `capture`.
 
