@@ -14,6 +14,7 @@ nav:
       - guides/loading.md
       - guides/tasks.md
       - guides/mechanisms.md
+      - guides/features.md
       - guides/editing.md
       - guides/abstention.md
       - guides/serving.md

@@ -35,6 +35,7 @@ QUESTIONS = [
 PAIRS = [(QUESTIONS[0], QUESTIONS[1]), (QUESTIONS[2], QUESTIONS[3])]
 MANY_PAIRS = [(torch.tensor([5, 20 + number, 40]), torch.tensor([5, 60 + number, 40])) for number in range(8)]
 DIRECTION = torch.linspace(-1, 1, 32)  # on the CPU, as a probe's is
+AUTOENCODER = Bare(k=2)  # also on the CPU
 HEAD, RESIDUAL = ml.Site("head", 1, 2), ml.Site("resid_post", 1)
 ASKED = {"prompt": PROMPT}
 BRIEFLY = ASKED | {"max_new_tokens": 3}
@@ -64,8 +65,7 @@ def traced(model, components, **options):
 
 
 def with_features(model):
-    """The autoencoder stays on the CPU."""
-    features, directions = ml.Features(Bare(k=2)), ml.Features(torch.stack([DIRECTION, DIRECTION**2]), "mlp_out", 0)
+    features, directions = ml.Features(AUTOENCODER), ml.Features(torch.stack([DIRECTION, DIRECTION**2]), "mlp_out", 0)
     both = [*traced(model, [features], method="attribution", check=2)[0].top(1), *directions]
     return [
         ml.generate(model, QUESTIONS, ablate=both, steer={features[0]: 2}, n_random=1, **BRIEFLY),

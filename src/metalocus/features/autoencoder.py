@@ -12,7 +12,7 @@ import xxhash
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from metalocus.backends.devices import to_device
+from metalocus.backends.devices import release_freed_memory, to_device
 from metalocus.errors import InputError
 from metalocus.sites import COMPONENTS
 
@@ -38,7 +38,7 @@ class Autoencoder:
     """A user's sparse autoencoder, which is called and never changed. It stays on its own device, in its own dtype."""
 
     def __init__(self, sae: Any) -> None:
-        self.sae, self.identity = sae, id(sae)
+        self.sae, self.identity, self.size = sae, id(sae), 0  # its size shows once it has encoded something
         metadata = _checked_metadata(sae)
         self.component, self.layer = _place_of(metadata.hook_name)
         self.head: int | None = getattr(metadata, "hook_head_index", None)
@@ -54,7 +54,7 @@ class Autoencoder:
         self._probe = torch.from_numpy(noise * np.float32(PROBE_SIZES)[:, None])
         with torch.no_grad():
             activations = self._checked_activations()
-            self.size: int = activations.shape[1]
+            self.size = activations.shape[1]
             self._reads_rows_from_weights = self._checked_decoder()
             some_rows = self.rows(np.arange(min(self.size, 4)), torch.device("cpu"))
         # To three digits, so that it is the same on other machines.
@@ -62,6 +62,8 @@ class Autoencoder:
         self.fingerprint = xxhash.xxh64_hexdigest(" ".join(f"{number:.2e}" for number in sketch).encode())
 
     def encode(self, x: Float[Tensor, "token width"], units: Int[np.ndarray, " unit"] | None) -> Tensor:
+        if x.is_cpu and len(x) * self.size > NUMBERS_AT_ONCE // 16:
+            release_freed_memory()  # or each small result that is kept pins an earlier call's buffers in the heap
         with self._having_encoded(x) as activations:
             chosen = activations if units is None else activations[:, to_device(units, activations.device)]
             return chosen.to(x.device, torch.float32)

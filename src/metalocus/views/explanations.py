@@ -23,7 +23,7 @@ from metalocus.views.style import (
 )
 from metalocus.views.traces import position_label
 
-MOST_LABELLED = 3  # sites named in one cell of a circuit
+LONGEST_LABEL = 30  # characters, of the sites that are named in one cell of a circuit
 MOST_POINTS = 2000
 
 
@@ -88,7 +88,7 @@ def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.nda
     figure.update_xaxes(
         **named_ticks(labels, tickangle=-30), range=[-0.4, len(labels)], showgrid=True, gridcolor="#EEEEEE", col=1
     )
-    figure.update_yaxes(range=[cells["layer"].min() - 1, cells["layer"].max() + 1], col=1)
+    figure.update_yaxes(range=[cells["layer"].min() - 1, cells["layer"].max() + 1], dtick=1 + n_rows // 8, col=1)
 
     return _draw_curve(figure, curve, len(sites), random_sets, target, col=2)
 
@@ -183,5 +183,6 @@ def intervention_figure(questions: pd.DataFrame, effects: pd.DataFrame) -> go.Fi
 
 
 def _named(sites: pd.Series) -> str:
-    names = ", ".join(map(str, sites[:MOST_LABELLED]))
-    return names if len(sites) <= MOST_LABELLED else f"{names} +{len(sites) - MOST_LABELLED}"
+    count = min(3, max(1, LONGEST_LABEL // (len(str(sites.iloc[0])) + 2)))
+    names = ", ".join(map(str, sites[:count]))
+    return names if len(sites) <= count else f"{names} +{len(sites) - count}"

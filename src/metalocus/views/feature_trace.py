@@ -23,7 +23,7 @@ def feature_trace_figure(
     places = [position_label(cell.position, cell.token) for cell in drawn.itertuples()]
     names = [f"{features.letter}{unit}" for unit in drawn["unit"]]
     if len(positions) > 1:
-        names = [f"{name}, {place}" for name, place in zip(names, places, strict=True)]
+        names = [f"{name}, {place.strip()}" for name, place in zip(names, places, strict=True)]
 
     title = f"Patching each {features.noun} of block {drawn['layer'][0]}" + f": {places[0]}" * (len(positions) == 1)
     title += f" (the strongest {len(drawn)} of {len(by_size):,})" * (len(drawn) < len(by_size))
