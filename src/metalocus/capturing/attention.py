@@ -23,7 +23,7 @@ from metalocus.questions.question import Question
 from metalocus.sites import COMPONENTS, Site, checked_index
 from metalocus.text.ids import as_ids
 from metalocus.text.render import Tokens
-from metalocus.views.attention import Folded, HeadPicker, head_name, last_token_figure, pattern_figure
+from metalocus.views.attention import Folded, HeadPicker, last_token_figure, pattern_figure, shown_name
 from metalocus.views.parts import Chart, View
 from metalocus.views.result import Shown
 
@@ -68,7 +68,7 @@ class Attention(Shown):
         if head is None:
             return last_token_figure(sides)
         name = "L{}H{}".format(*head) if isinstance(head, tuple | list) and len(head) == 2 else str(head)
-        shown = {head_name(own): own for own in sides[0].heads}
+        shown = {shown_name(own): own for own in sides[0].heads}
         if name not in shown:
             raise InputError(f"The head {head!r} is not among those shown. Choose from {', '.join(shown)}.")
         return pattern_figure(sides, shown[name])
@@ -77,7 +77,7 @@ class Attention(Shown):
     def finding(self) -> str:  # type: ignore[override]
         side = self.folded()[0]
         targets = [
-            f"to “{side.tokens[row[-1].argmax()]}” in {head_name(head)}"
+            f"to “{side.tokens[row[-1].argmax()]}” in {shown_name(head)}"
             for head, row in zip(side.heads, side.patterns, strict=True)
         ]
         return Sentence(f"On “{self.question}”, the last token attends most {in_a_list(targets)}.")

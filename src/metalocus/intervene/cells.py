@@ -1,5 +1,6 @@
 """The cells of a trace: its blocks, its units, and the tokens that `positions=` means in each pair."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from metalocus.backends.backend import Backend
+from metalocus.capturing.session import Session
 from metalocus.errors import InputError
-from metalocus.intervene.token_pairs import TokenPair
+from metalocus.intervene.token_pairs import TARGET, TokenPair
+from metalocus.questions.question import Question
 from metalocus.sites import POSITION_NAMES, Component, base_of, checked_component, checked_layers, is_whole_number
 
 Position = int | str
@@ -99,6 +102,25 @@ def token_groups(pairs: Sequence[TokenPair], positions: Sequence[Position]) -> d
         return {pair.number: [group for position in positions for group in _named(pair, position)] for pair in pairs}
     alike = len({pair.alignment for pair in pairs}) == 1
     return {pair.number: _each(pair, by_role=not alike) for pair in pairs}
+
+
+def token_roles(session: Session, pairs: Sequence[TokenPair], grid: Grid) -> dict[Position, str]:
+    """What a figure calls the numbered positions that hold the subject, or a piece of the prompt's template."""
+
+    def role(pair: TokenPair, token: int) -> str | None:
+        before, after = session.text.frame if isinstance(pair.sides[TARGET], Question) else (0, 0)
+        if token in pair.alignment.subject.differing:
+            return "subject"
+        if before <= token < len(pair.target) - after:
+            return None
+        return "last token" if token in pair.last else "template"
+
+    found: dict[Position, set[str | None]] = defaultdict(set)
+    for pair in pairs:
+        for group in grid.groups[pair.number]:
+            if isinstance(group.position, int) and group.token is not None:
+                found[group.position].add(role(pair, group.token))
+    return {position: own for position, (own, *others) in found.items() if own and not others}
 
 
 def _each(pair: TokenPair, *, by_role: bool) -> list[TokenGroup]:

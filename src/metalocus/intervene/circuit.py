@@ -12,7 +12,7 @@ from jaxtyping import Float
 from metalocus.errors import InputError, NotTestableError, checked_count, checked_fraction
 from metalocus.features.features import Features
 from metalocus.intervene.arguments import session_for
-from metalocus.intervene.cells import Grid, Position
+from metalocus.intervene.cells import Grid, Position, token_roles
 from metalocus.intervene.circuit_result import Circuit, HeldOut, has_gap, no_circuit, summarise
 from metalocus.intervene.controls import RANDOM_DRAWS, Coverage, random_sets
 from metalocus.intervene.edge_circuit import EdgeHalf
@@ -95,9 +95,11 @@ def find_circuit(
         alike = feature_controls(order[:size], lambda features, at: traces[features].firing(at), n_random, rng)
         randoms = random_sets(session.backend, order[:size], n_random, rng, coverage, features=alike)
         changes = held_out.changes([*(order[:n] for n in curve.index), *randoms], [order[:size]])
+        roles = token_roles(session, encoded, grids[0])
     by_size, random, patched_out = np.split(changes, [len(curve), len(curve) + len(randoms)], axis=1)
     scores = HeldOut(by_size, random, patched_out, facts.loc[held_out.numbers], n_random)
-    return summarise(ranked.head(size), curve, scores, chosen, target, len(choosing.pairs), seed)
+    circuit = summarise(ranked.head(size), curve, scores, chosen, target, len(choosing.pairs), seed)
+    return replace(circuit, _roles=roles)
 
 
 def _circuit_of_edges(

@@ -1,7 +1,7 @@
 """A circuit's scores on the pairs that did not choose it, and its finding."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class Circuit(Result):
     curve: pd.DataFrame
     """By `size`: the share on the `choosing` pairs, and `recovered` on the held-out ones with its interval."""
     target: float
+    _roles: Mapping[int | str, str] = field(default_factory=dict)
 
     @property
     def recovered(self) -> float:
@@ -58,7 +59,7 @@ class Circuit(Result):
         return float(self.random_sets.mean()) if len(self.random_sets) else float("nan")
 
     def plot(self) -> Figure:
-        return circuit_figure(self.frame, self.curve, self.random_sets, self.target)
+        return circuit_figure(self.frame, self.curve, self.random_sets, self.target, self._roles)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from metalocus.errors import InputError, NotTestableError, checked_count
 from metalocus.features.features import Features
 from metalocus.intervene.arguments import session_for
 from metalocus.intervene.attribution import attribute
-from metalocus.intervene.cells import Grid
+from metalocus.intervene.cells import Grid, token_roles
 from metalocus.intervene.direct import direct_effects
 from metalocus.intervene.feature_cells import without_silent_features
 from metalocus.intervene.forecast import warn_if_long
@@ -89,9 +89,9 @@ def trace(
         encoded = encode_pairs(session, sides, answers)
         grid = Grid.of(session.backend, encoded, component, layers, positions)
         data = measure_cells(Runner(session), encoded, chosen, grid, method, seed=seed, check=check)
-        patterns = attention_patterns(session, encoded, grid)
+        patterns, roles = attention_patterns(session, encoded, grid), token_roles(session, encoded, grid)
     notes = [DEFAULT_PROMPT_USED] * (prompt is None and lack_a_prompt(sides)) + unused_answers_note(chosen, answers)
-    return Trace(data, patterns, tuple(notes))
+    return Trace(data, patterns, tuple(notes), roles)
 
 
 def measure_cells(

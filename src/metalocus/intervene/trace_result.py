@@ -1,6 +1,6 @@
 """What `trace` returns. Neurons give millions of cells, so each table is made when it is first asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import pandas as pd
@@ -28,8 +28,14 @@ MOST_CHOICES = 24  # positions that a page offers one by one
 class Trace(Shown):
     """How much of the gap between sources and targets each cell recovers."""
 
-    def __init__(self, data: TraceData, patterns: Sequence[Folded] = (), notes: tuple[str, ...] = ()) -> None:
-        self.data, self.patterns, self._notes = data, patterns, notes
+    def __init__(
+        self,
+        data: TraceData,
+        patterns: Sequence[Folded] = (),
+        notes: tuple[str, ...] = (),
+        roles: Mapping[Position, str] | None = None,
+    ) -> None:
+        self.data, self.patterns, self._notes, self._roles = data, patterns, notes, roles or {}
 
     @cached_property
     def frame(self) -> pd.DataFrame:
@@ -104,8 +110,10 @@ class Trace(Shown):
         as_shares = cells["recovered"].notna().any() and (self.data.has_gap or not self.data.is_testable)
         component, n_pairs = component_of(self.data.component), len(self.data.pairs)
         if isinstance(component, Features):
-            return feature_trace_figure(cells, component, positions, as_shares=as_shares)
-        return trace_figure(cells, component, positions, n_pairs, as_shares=as_shares, heads_each=self._heads_each)
+            return feature_trace_figure(cells, component, positions, roles=self._roles, as_shares=as_shares)
+        return trace_figure(
+            cells, component, positions, n_pairs, roles=self._roles, as_shares=as_shares, heads_each=self._heads_each
+        )
 
     @property
     def _heads_each(self) -> int:
@@ -129,7 +137,9 @@ class Trace(Shown):
     def view(self) -> View:
         figures, positions = {"each one's strongest token": self.plot()}, self.data.positions
         if component_of(self.data.component).has_units and 1 < len(positions) <= MOST_CHOICES:
-            figures |= {position_label(position, None): self.plot(position) for position in positions}
+            figures |= {
+                position_label(position, None, self._roles.get(position)): self.plot(position) for position in positions
+            }
         return View(self.finding, [Chart(self.name, figures, self.picker)], self.caveats)
 
 

@@ -32,9 +32,10 @@ class Comparison(Result):
     """Each cache's r minus the first cache's, on shared questions: for entropy, and for variance at each depth."""
     flips: pd.DataFrame
     """The shared questions whose label differs from the first cache's."""
+    _second_group: str
 
     def plot(self) -> Figure:
-        return comparison_figure(self.frame, self.summary)
+        return comparison_figure(self.frame, self.summary, self._second_group)
 
 
 def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
@@ -94,6 +95,7 @@ def compare(caches: Mapping[str, Cache], *, seed: int = 0) -> Comparison:
         summary=pd.DataFrame(summary),
         paired=pd.DataFrame(paired, columns=PAIRED),
         flips=pd.concat(flips, ignore_index=True),
+        _second_group=" or ".join(dict.fromkeys(cache.names[1] for cache in caches.values())),
     )
 
 

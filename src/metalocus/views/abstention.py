@@ -71,17 +71,18 @@ def abstention_figure(curves: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) 
             at = metrics[score]["value"]
             star: dict[str, Any] = {
                 "mode": "markers",
-                "marker": {"symbol": "star", "size": 15, "line": {"width": 1, "color": "white"}},
+                "marker": {"symbol": "star", "size": 14, "line": {"width": 0.8, "color": INK}},
             }
             line(figure, [at["recall"]], [at["precision"]], name, colour, row=2, **star)
             line(figure, [at["coverage"]], [1 - at["accuracy"]], name, colour, row=2, col=2, **star)
             bars[wrapped(METHOD_NAMES[score], 13)] = metrics[score].loc["accuracy"], colour
+    line(figure, [None], [None], "the threshold in use", INK, mode="markers", marker={"symbol": "star", "size": 12})
     heights = 100 * pd.DataFrame([row for row, _ in bars.values()])
     figure.add_bar(
         y=list(bars),
         x=heights["value"],
         orientation="h",
-        error_x=error_bars(heights["value"], heights["low"], heights["high"]) | {"color": GREY},
+        error_x=error_bars(heights["value"], heights["low"], heights["high"]) | {"color": "#555555"},
         marker_color=[colour for _, colour in bars.values()],
         showlegend=False,
         hovertemplate="%{x:.1f}%<extra></extra>",
@@ -90,8 +91,8 @@ def abstention_figure(curves: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) 
     )
     axes(figure, "Share of right answers withheld", "Share of wrong answers caught")
     axes(figure, "Accuracy (%)", "", col=2)
-    axes(figure, "Recall: share of wrong answers caught", "Precision of abstaining", row=2)
-    axes(figure, "Coverage: share of questions answered", "Risk: share of answers that are wrong", row=2, col=2)
+    axes(figure, "Recall: share of wrong answers caught", "Precision: wrong among withheld", row=2)
+    axes(figure, "Coverage: share of questions answered", "Risk: wrong among answered", row=2, col=2)
     return figure.update_xaxes(range=[0, 100], row=1, col=2).update_yaxes(**BAR_LABELS, row=1, col=2)
 
 

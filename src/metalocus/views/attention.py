@@ -36,7 +36,7 @@ class Folded:
     question: str
     tokens: list[str]
     heads: list[str]
-    """Each as `block.head`, as a run's folder stores it. A reader sees its `head_name`."""
+    """Each as `block.head`, as a run's folder stores it. A reader sees its `shown_name`."""
     patterns: Float[np.ndarray, "head pos pos"]
 
     @classmethod
@@ -67,7 +67,7 @@ class HeadPicker:
     @property
     def labels(self) -> dict[str, str]:
         places = sorted(tuple(map(int, head.split("."))) for head in self.sides[0].heads)
-        return {f"{layer}.{head}": head_name(f"{layer}.{head}") for layer, head in places}
+        return {f"{layer}.{head}": str(Site("head", layer, head)) for layer, head in places}
 
     @property
     def has_text_view(self) -> bool:
@@ -76,10 +76,10 @@ class HeadPicker:
 
     def props(self) -> dict[str, object]:
         heads = self.sides[0].heads
-        return {"heads": heads, "names": list(map(head_name, heads)), "sides": list(map(_side_props, self.sides))}
+        return {"heads": heads, "names": list(map(shown_name, heads)), "sides": list(map(_side_props, self.sides))}
 
 
-def head_name(head: str) -> str:
+def shown_name(head: str) -> str:
     """`22.3` as `L22H3`."""
     return str(Site("head", *map(int, head.split("."))))
 
@@ -88,7 +88,7 @@ def pattern_figure(sides: Sequence[Folded], head: str) -> go.Figure:
     """One head's whole pattern on each question. Each row's token attends to the columns."""
     n_rows = max(len(side.tokens) for side in sides)
     rows_height = max(200, (LABEL_PITCH + 2) * n_rows) if n_rows <= MOST_LABELS else 700
-    titles = [f"{head_name(head)} · {_title(side)}" for side in sides]
+    titles = [f"{shown_name(head)} · {_title(side)}" for side in sides]
     figure = panels(titles, least_heights=[rows_height], horizontal_spacing=0.25)
     for col, side in enumerate(sides, 1):
         labels = list(map(token_label, side.tokens))
@@ -115,7 +115,7 @@ def last_token_figure(sides: Sequence[Folded]) -> go.Figure:
     figure = panels(list(map(_title, sides)), least_heights=[rows_height], shared_yaxes=True, horizontal_spacing=0.09)
     most = max(float(side.patterns[:, -1].max()) for side in sides)
     for col, side in enumerate(sides, 1):
-        labels, names = list(map(token_label, side.tokens)), list(map(head_name, side.heads))
+        labels, names = list(map(token_label, side.tokens)), list(map(shown_name, side.heads))
         heatmap(
             figure,
             {"colorscale": SEQUENTIAL, "cmin": 0, "cmax": most},

@@ -1,5 +1,7 @@
 """Figures of the logit lens, a circuit, confidence neurons, and an ablation or steered generation."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
@@ -14,12 +16,13 @@ from metalocus.views.style import (
     PURPLE,
     axes,
     error_bars,
+    every_tick,
     hover,
     line,
     literal,
-    named_ticks,
     panels,
     rule,
+    whole_ticks,
 )
 from metalocus.views.traces import position_label
 
@@ -28,11 +31,11 @@ MOST_POINTS = 2000
 
 
 def lens_figure(curves: pd.DataFrame) -> go.Figure:
-    figure = panels(["Entropy of each block's reading", "Rank of the gold answer's first token"])
+    figure = panels(["Entropy of each block's prediction", "Rank of the gold answer's first token"])
     for (side, group), rows in curves.groupby(["side", "group"]):
         name, colour = literal(group), (*GROUPS, GREY)[int(str(side))]
         for col, measure in enumerate(("entropy", "gold_rank"), 1):
-            band = rows[f"{measure}_low"], rows[f"{measure}_high"]
+            band = rows[f"{measure}_low"].clip(lower=0), rows[f"{measure}_high"]
             line(
                 figure,
                 rows["layer"],
@@ -45,22 +48,24 @@ def lens_figure(curves: pd.DataFrame) -> go.Figure:
                 marker_size=4,
             )
     axes(figure, "Block", "Mean entropy (nats)")
-    axes(figure, "Block", "Median and quartiles (1 is on top)", col=2)
+    axes(figure, "Block", "Median rank, with quartiles", col=2)
     if curves["gold_rank"].isna().all():
         figure.add_annotation(text="no gold answers", showarrow=False, row=1, col=2)
-    return figure.update_yaxes(**LOG, autorange="reversed", col=2)
+    return figure.update_xaxes(**whole_ticks(curves["layer"])).update_yaxes(**LOG, autorange="reversed", col=2)
 
 
-def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.ndarray, target: float) -> go.Figure:
+def circuit_figure(
+    sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.ndarray, target: float, roles: Mapping[int | str, str]
+) -> go.Figure:
     """The sites by block and token, and how much the first n of them recover."""
     n_rows = 0 if sites.empty else sites["layer"].max() - sites["layer"].min()
     figure = panels(
-        ["The circuit", "Share of the gap, by size"],
+        ["The circuit", "What its strongest sites recover"],
         height=int(np.clip(240 + 18 * n_rows, 440, 760)),
         least_heights=[int(13 * n_rows), 0],
     )
-    axes(figure, "Token of the target", "Block")
-    axes(figure, "Sites patched together", "Share recovered", col=2)
+    axes(figure, "Token", "Block")
+    axes(figure, "Sites patched together", "Share of the gap recovered", col=2)
     if sites.empty:
         return figure.add_annotation(text="no circuit was found", showarrow=False, xref="paper", yref="paper")
 
@@ -84,19 +89,25 @@ def circuit_figure(sites: pd.DataFrame, curve: pd.DataFrame, random_sets: np.nda
         name="sites, sized by their effect",
         cliponaxis=False,
     )
-    labels = [position_label(position, tokens[position]) for position in positions]
+    labels = [position_label(position, tokens[position], roles.get(position)) for position in positions]
     figure.update_xaxes(
-        **named_ticks(labels, tickangle=-30), range=[-0.4, len(labels)], showgrid=True, gridcolor="#EEEEEE", col=1
+        **every_tick(labels, tickangle=-60 * (len(labels) > 2)),
+        range=[-0.4, len(labels)],
+        showgrid=True,
+        gridcolor="#EEEEEE",
+        col=1,
     )
-    figure.update_yaxes(range=[cells["layer"].min() - 1, cells["layer"].max() + 1], dtick=1 + n_rows // 8, col=1)
+    figure.update_yaxes(
+        range=[cells["layer"].min() - 1, cells["layer"].max() + 1], **whole_ticks(cells["layer"]), col=1
+    )
 
     return _draw_curve(figure, curve, len(sites), random_sets, target, col=2)
 
 
 def curve_figure(curve: pd.DataFrame, size: int, random_sets: np.ndarray, target: float) -> go.Figure:
     """How much the first n edges of a circuit of that `size` recover."""
-    figure = panels(["Share of the gap, by size"], height=380)
-    axes(figure, "Edges patched together", "Share recovered")
+    figure = panels(["What the strongest edges recover"], height=380)
+    axes(figure, "Edges patched together", "Share of the gap recovered")
     return _draw_curve(figure, curve, size, random_sets, target, col=1)
 
 
@@ -107,18 +118,22 @@ def _draw_curve(
     line(figure, curve["size"], curve["choosing"], "pairs that chose it", GREY, dash="dot", col=col)
     line(figure, curve["size"], curve["recovered"], "held-out pairs", INK, band=band, col=col, mode="lines+markers")
     line(figure, [size] * len(random_sets), random_sets, "random sets", PURPLE, col=col, mode="markers", opacity=0.6)
-    rule(figure, target, col=col, dash="dash")
-    figure.add_vline(size, line={"color": GREY, "width": 1, "dash": "dash"}, opacity=1, row=1, col=col)
-    figure.update_xaxes(type="log" if curve["size"].max() > 24 else "linear", tickformat="~r", col=col)
-    return figure.update_yaxes(tickformat=".0%", col=col)
+    line(figure, curve["size"].agg(["min", "max"]), [target] * 2, "target", GREY, dash="dash", width=1, col=col)
+    figure.add_vline(size, line={"color": GREEN, "width": 1}, opacity=1, row=1, col=col)
+    scale = {"type": "log"} if curve["size"].max() > 24 else whole_ticks(curve["size"])
+    figure.update_xaxes(**scale, tickformat="~r", col=col)
+    return figure.update_yaxes(tickformat=".0%", hoverformat=".1%", col=col)
 
 
 def neurons_figure(neurons: pd.DataFrame, tests: pd.DataFrame, k: int) -> go.Figure:
-    titles = ["The last block's neurons", "Mean ablation, with the norm's scale free and frozen"]
+    titles = ["The last block's neurons", "Setting each to its mean"]
     figure = panels(titles[: 1 if tests.empty else 2])
     names = "L" + neurons["layer"].astype(str) + "N" + neurons["unit"].astype(str)
     is_top = neurons.index < k
-    for name, colour, size, chosen in (("others", GREY, 3, ~is_top), ("likeliest", GREEN, 9, is_top)):
+    for name, colour, size, chosen in (
+        ("other neurons", GREY, 3, ~is_top),
+        ("likeliest confidence neurons", GREEN, 9, is_top),
+    ):
         rows = neurons[chosen]
         line(
             figure,
@@ -130,23 +145,25 @@ def neurons_figure(neurons: pd.DataFrame, tests: pd.DataFrame, k: int) -> go.Fig
             marker_size=size,
             hovertext=names[chosen],
         )
-    axes(figure, "Length of the output weight", "Variance of its cosines with the logits")
-    figure.update_yaxes(**LOG, col=1)
+    axes(figure, "Length of the output weight", "Direct effect on logits (variance)")
+    figure.update_yaxes(**LOG, hoverformat=".2e", col=1)
     if tests.empty:
         return figure
     measures = ["effect", "frozen_effect"]
     bars = neurons[is_top].set_index(names[is_top])[measures]
     bars.loc["together"], bars.loc["random sets"] = tests[measures].iloc[0], tests[measures].iloc[1:].mean()
-    figure.update_xaxes(**named_ticks(bars.index.tolist(), tickangle=-60), col=2)
-    for measure, name, colour in zip(measures, ("scale free", "scale frozen"), (INK, PURPLE), strict=True):
+    figure.update_xaxes(**every_tick(bars.index.tolist(), tickangle=-60), col=2)
+    for measure, name, colour in zip(
+        measures, ("final norm's scale free", "final norm's scale frozen"), (INK, PURPLE), strict=True
+    ):
         figure.add_bar(x=list(range(len(bars))), y=bars[measure], name=name, marker_color=colour, row=1, col=2)
-    axes(figure, "", "Mean size of the change in entropy (nats)", col=2)
+    axes(figure, "", "Mean |change in entropy| (nats)", col=2)
     return figure
 
 
 def intervention_figure(questions: pd.DataFrame, effects: pd.DataFrame) -> go.Figure:
     """Each question's entropy before and after, and each measure beside the random edits'."""
-    measures = {"entropy": "Entropy (nats)", "accuracy": "Accuracy", "changed": "Answers changed"}
+    measures = {"entropy": "Change in entropy (nats)", "accuracy": "Change in accuracy", "changed": "Answers changed"}
     figure = panels(
         ["Each question", *measures.values()], column_widths=[0.46, 0.18, 0.18, 0.18], horizontal_spacing=0.08
     )
@@ -158,18 +175,28 @@ def intervention_figure(questions: pd.DataFrame, effects: pd.DataFrame) -> go.Fi
         text = [hover(Question=q.question, Before=q.baseline_answer, After=q.answer) for q in rows.itertuples()]
         before, after = rows["baseline_entropy"], rows["entropy"]
         line(figure, before, after, name, colour, mode="markers", opacity=0.7, hovertext=text, hoverinfo="text")
-    axes(figure, "First-token entropy without the edits", "With the edits")
+    axes(figure, "First-token entropy before (nats)", "First-token entropy after (nats)")
     for col, measure in enumerate(measures, 2):
         rows = effects[effects["measure"] == measure]
         own, others = rows[:1], rows[1:]
         spread = 1 + np.linspace(-0.2, 0.2, len(others))
-        line(figure, spread, others["mean"], "random edits", PURPLE, col=col, mode="markers", opacity=0.6)
+        line(
+            figure,
+            spread,
+            others["mean"],
+            "random edits",
+            PURPLE,
+            col=col,
+            mode="markers",
+            opacity=0.6,
+            hoverinfo="y+name",
+        )
         bars = error_bars(own["mean"], own["low"], own["high"])
         line(
             figure,
             [0],
             own["mean"],
-            "your edits",
+            "the edits",
             INK,
             col=col,
             mode="markers",
@@ -177,8 +204,9 @@ def intervention_figure(questions: pd.DataFrame, effects: pd.DataFrame) -> go.Fi
             error_y=bars,
         )
         rule(figure, 0, col)
-        figure.update_xaxes(tickvals=[0, 1], ticktext=["yours", "random"], range=[-0.6, 1.6], col=col)
-        figure.update_yaxes(tickformat={"entropy": "+.2~f", "accuracy": "+.1~%", "changed": ".1~%"}[measure], col=col)
+        figure.update_xaxes(tickvals=[0, 1], ticktext=["edits", "random"], range=[-0.6, 1.6], col=col)
+        if measure != "entropy":
+            figure.update_yaxes(tickformat=".1~%", hoverformat=".1~%", col=col)
     return figure
 
 

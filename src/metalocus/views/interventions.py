@@ -24,12 +24,17 @@ from metalocus.views.style import (
     hover,
     line,
     literal,
+    named_ticks,
     panels,
     rule,
+    shading_key,
+    whole_ticks,
     wrapped,
 )
 
 CHANGE = "Change in entropy (nats)"
+ALPHA = "α, the share taken from the donor"
+NOT_PATCHED = "#E4E4E4"
 MOST_PAIRS = 100
 COLOURS = (KNOWN, GREY, UNKNOWN, AMBER, PURPLE, SKY, GREEN)
 
@@ -57,9 +62,9 @@ def patch_curves_figure(
     """The paper's figure 5, for one block: the curve over single pairs, and the conditions side by side."""
     titles = [
         f"Patching block {tests['layer'].iloc[0]}",
-        f"The conditions at α = {curves['alpha'].max():g}",
-        "Mean curves, without noise",
-        "Whose first token is likely",
+        f"Patch and controls at α = {curves['alpha'].max():g}",
+        "Mean curves" + " (noise is left out)" * bool((tests["condition"] == "noise").any()),
+        "Whose answer wins",
     ]
     figure = panels(titles, rows=2, height=720, least_heights=[0, 27 * len(tests), 0, 0], horizontal_spacing=0.2)
     main = next(iter(styles))
@@ -73,7 +78,7 @@ def patch_curves_figure(
             line(figure, curve["alpha"], curve["change"], name, colour, band=_band(curve, "change"), row=2)
         figure.add_scatter(
             x=[test.change],
-            y=[wrapped(f"{name} ({test.pairs})", 19)],
+            y=[wrapped(name if test.pairs == tests["pairs"].max() else f"{name} ({test.pairs} pairs)", 19)],
             error_x=error_bars([test.change], [test.low], [test.high]),
             mode="markers",
             marker={"color": colour, "size": 10},
@@ -84,49 +89,58 @@ def patch_curves_figure(
             col=2,
         )
     figure.add_vline(0, line={"color": GREY, "width": 1}, opacity=1, row=1, col=2)
-    for column, name, dash in (("p_donor", "donor's token", "solid"), ("p_recipient", "recipient's token", "dash")):
+    for column, name, dash in (("p_donor", "donor's answer", "solid"), ("p_recipient", "recipient's answer", "dash")):
         line(figure, patch["alpha"], patch[column], name, INK, band=_band(patch, column), dash=dash, row=2, col=2)
     for row in (1, 2):
-        axes(figure, "α, the donor's share", change, row=row)
-    axes(figure, f"{change}; pairs in brackets", "", col=2)
-    axes(figure, "α, the donor's share", "Mean probability", row=2, col=2)
+        axes(figure, ALPHA, change, row=row)
+    axes(figure, change, "", col=2)
+    axes(figure, ALPHA, "Probability of first token", row=2, col=2)
     return figure.update_yaxes(**BAR_LABELS, row=1, col=2).update_yaxes(rangemode="tozero", row=2, col=2)
 
 
 def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame, change: str, styles: Mapping[str, Style]) -> go.Figure:
     """Several blocks: the layer × alpha map, each condition by layer, and where the donor's answer takes over."""
     alpha, main = curves["alpha"].max(), next(iter(styles))
-    titles = [change, f"The conditions at α = {alpha:g}", "Whose first token is on top"]
-    figure = panels(titles, height=500, horizontal_spacing=0.15, column_widths=[0.3, 0.4, 0.3])
-    blocks = range(curves["layer"].min(), curves["layer"].max() + 1)  # those not patched stay blank
+    titles = [change, f"Patch and controls at α = {alpha:g}", "Whose answer wins"]
+    figure = panels(titles, height=480, horizontal_spacing=0.155, column_widths=[0.22, 0.48, 0.3])
+    patched = np.sort(curves["layer"].unique())
+    blocks = range(patched[0], patched[-1] + 1)
+    has_gaps = len(patched) < len(blocks)
+
     grid = curves[curves["condition"] == main].pivot(index="layer", columns="alpha", values="change").reindex(blocks)
-    cell = "block %{y}, α = %{x}: %{z:.3f}<extra></extra>"
+    cells = {"x": list(range(grid.shape[1])), "y": grid.index, "z": grid.to_numpy()}
     heatmap(
-        figure,
-        {"colorscale": DIVERGING, "cmid": 0},
-        x=grid.columns,
-        y=grid.index,
-        z=grid.to_numpy(),
-        hovertemplate=cell,
+        figure, {"colorscale": DIVERGING, "cmid": 0}, **cells, hovertemplate="block %{y}, α = %{x}: %{z}<extra></extra>"
     )
-    dots: dict[str, Any] = {"mode": "lines+markers", "marker_size": 4}
-    for condition, own in tests.groupby("condition", sort=False):
-        rows, name = own.set_index("layer").reindex(blocks), str(condition)
-        band, width = (rows["low"], rows["high"]), 3 if name == main else 1.5
-        line(figure, blocks, rows["change"], *styles[name], band=band, col=2, width=width, **dots)
-    patch = tests[tests["condition"] == main].set_index("layer").reindex(blocks)
-    for column, name, dash in (
-        ("donor_wins", "donor's token", "solid"),
-        ("recipient_wins", "recipient's token", "dash"),
-    ):
-        line(figure, blocks, patch[column], name, INK, band=_band(patch, column), dash=dash, col=3, **dots)
+    figure.update_xaxes(**named_ticks([f"{alpha:.3g}" for alpha in grid.columns], tickangle=0), col=1)
+    if has_gaps:  # white would read as no effect
+        figure.add_hrect(blocks[0], blocks[-1], fillcolor=NOT_PATCHED, opacity=1, line_width=0, layer="below", col=1)
+
+    def by_block(rows: pd.DataFrame, column: str, interval: Any, style: Style, col: int, dash: str = "solid") -> None:
+        """A line would claim the blocks in a gap, so there the points stand side by side with their error bars."""
+        look: dict[str, Any] = {"band": interval, "mode": "lines+markers", "marker_size": 4, "dash": dash}
+        if has_gaps:
+            marker = {"size": 6, "symbol": "circle" if dash == "solid" else "square-open"}
+            bars = error_bars(rows[column], *interval) | {"width": 0}
+            look = {"mode": "markers", "marker": marker, "error_y": bars, "offsetgroup": style.label}
+        line(figure, rows["layer"], rows[column], *style, col=col, width=3 if style == styles[main] else 1.5, **look)
+
+    tests = tests.sort_values("layer", kind="stable")
+    for condition, rows in tests.groupby("condition", sort=False):
+        by_block(rows, "change", (rows["low"], rows["high"]), styles[str(condition)], col=2)
+    patch = tests[tests["condition"] == main]
+    for whose, dash in (("donor", "solid"), ("recipient", "dash")):
+        by_block(patch, f"{whose}_wins", _band(patch, f"{whose}_wins"), Style(f"{whose}'s answer", INK), 3, dash)
     rule(figure, 0, col=2)
-    axes(figure, "α, the donor's share", "Block")
+    axes(figure, "α", "Block")
     axes(figure, "Block", change, col=2)
-    axes(figure, "Block", "Share of pairs whose two tokens differ", col=3)
-    if len(blocks) <= 8:  # Plotly would put ticks between them
-        figure.update_yaxes(dtick=1, col=1).update_xaxes(dtick=1, col=2).update_xaxes(dtick=1, col=3)
-    return figure.update_yaxes(range=[-0.02, 1.02], col=3)
+    axes(figure, "Block", "Share of pairs whose answers differ", col=3)
+    ticks = {"tickvals": patched} if has_gaps and min(np.diff(patched)) > len(blocks) / 8 else whole_ticks(blocks)
+    figure.update_yaxes(**ticks, col=1).update_xaxes(**ticks, col=2).update_xaxes(**ticks, col=3)
+    if has_gaps:
+        shading_key(figure, "not patched", NOT_PATCHED, 1)
+        figure.update_layout(scattermode="group", scattergap=0.3)
+    return figure.update_yaxes(range=[-0.03, 1.03], col=3)
 
 
 def steer_figure(curves: pd.DataFrame, layer: int) -> go.Figure:
@@ -151,15 +165,15 @@ def steer_figure(curves: pd.DataFrame, layer: int) -> go.Figure:
             mode="lines+markers",
             col=col,
         )
-        axes(figure, "Strength (multiples of the direction)", title, col)
+        axes(figure, "Multiple of the direction added", title, col)
         if np.isnan(own[measure].to_numpy(dtype=float)).all():
             figure.add_annotation(text="no gold answers", showarrow=False, row=1, col=col)
     return figure
 
 
 def _band(rows: pd.DataFrame, measure: str) -> tuple[pd.Series, pd.Series]:
-    floor = None if measure == "change" else 0  # the others are probabilities
-    return rows[f"{measure}_low"].clip(lower=floor), rows[f"{measure}_high"]
+    least, most = (None, None) if measure == "change" else (0, 1)  # the others are probabilities
+    return rows[f"{measure}_low"].clip(lower=least), rows[f"{measure}_high"].clip(upper=most)
 
 
 def _single_pairs(figure: go.Figure, rows: pd.DataFrame, pairs: pd.DataFrame) -> None:

@@ -84,4 +84,5 @@ def _label(axis: Json, shared_with: Json, width: int) -> None:
 
 def _room_below(axis: Json) -> float:
     slanted = abs(np.sin(np.radians(axis.get("tickangle", 0)))) * label_room(axis)
-    return TICKS + slanted + AXIS_TITLE_LINE * n_lines(axis["title"]["text"]) + 8
+    more_lines = max((n_lines(label) - 1 for label in axis.get("labelalias", {}).values()), default=0)
+    return TICKS + slanted + LABEL_PITCH * more_lines + AXIS_TITLE_LINE * n_lines(axis["title"]["text"]) + 8

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from metalocus.views.style import DIVERGING, GROUPS, INK, SEQUENTIAL, axes, heatmap, hover, literal, panels
+from metalocus.sites import Site
+from metalocus.views.style import DIVERGING, GROUPS, INK, SEQUENTIAL, axes, heatmap, hover, literal, panels, whole_ticks
 
 MOST_POINTS = 2000
 _SCALES = {
@@ -17,7 +18,7 @@ def entropy_figure(questions: pd.DataFrame, names: tuple[str, str]) -> go.Figure
     """The paper's figure 1: the two distributions, and each question as a point."""
     shown = questions.sample(min(len(questions), MOST_POINTS), random_state=0).sort_index()
     sample = "Each question" if len(shown) == len(questions) else f"{len(shown):,} random questions"
-    figure = panels(["The two groups", sample])
+    figure = panels(["Entropy in each group", sample])
     edges = np.histogram_bin_edges(questions["entropy"], int(np.clip(np.sqrt(len(questions)), 8, 30)))
     for side, name, colour in zip((True, False), map(literal, names), GROUPS, strict=True):
         entropy, points = questions["entropy"][questions["known"] == side], shown[shown["known"] == side]
@@ -26,6 +27,7 @@ def entropy_figure(questions: pd.DataFrame, names: tuple[str, str]) -> go.Figure
             y=100 * np.histogram(entropy, edges)[0] / len(entropy),
             name=f"{name} (n = {len(entropy):,})",
             legendgroup=name,
+            hovertemplate="%{y:.1f}% at about %{x:.1f} nats",
             marker={"color": colour, "opacity": 0.6, "line_width": 0},
         )
         text = [
@@ -58,19 +60,20 @@ def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
     row_of_head, blocks = pd.factorize(heads["layer"])
     first, second = map(literal, names)
     titles = [
-        "Locality: mean attention within 3 tokens",
-        f"Effect r. Blue: more local for {first}; orange: for {second}",
+        "Locality: share of attention within 3 tokens",
+        f"Effect size r (above 0: more local for {second})",
     ]
     figure = panels(titles, height=560, least_heights=[9 * len(blocks)], horizontal_spacing=0.18)
+    sites = [Site("head", layer, head) for layer, head in zip(heads["layer"], heads["head"], strict=True)]
     text = [
-        f"Head {h.layer}.{h.head} ({h.type})<br>locality {h.locality:.3f}; on the question's rows {h.own_locality:.3f}"
+        f"{site} ({h.type})<br>locality {h.locality:.3f}; on the question's rows {h.own_locality:.3f}"
         f"<br>on the first token {h.sink:.3f}<br>{first} − {second}: {h.difference:+.4f}"
         + (
             f"<br>r = {h.r_beyond:.2f} [{h.r_beyond_low_adjusted:.2f}, {h.r_beyond_high_adjusted:.2f}]"
             f", adjusted p = {h.p_beyond_adjusted:.2g}"
         )
         * pd.notna(h.r_beyond)
-        for h in heads.itertuples()
+        for h, site in zip(heads.itertuples(), sites, strict=True)
     ]
     shape = len(blocks), heads["head"].nunique()
     names_of_heads = heads["layer"].astype(str) + "." + heads["head"].astype(str)
@@ -81,9 +84,9 @@ def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
     for col, (column, scale) in enumerate(_SCALES.items(), 1):
         heatmap(figure, scale, col=col, z=heads[column].to_numpy().reshape(shape), hoverinfo="text", **grids)
     marks = [
-        ("local head (top quarter)", heads["type"] == "local", "circle", "white", 1),
-        ("global head (bottom quarter)", heads["type"] == "global", "line-ew", INK, 1),
-        ("differs after correction", heads["differs"], "x-thin", INK, 2),
+        ("most local quarter of heads", heads["type"] == "local", "circle", "white", 1),
+        ("least local quarter", heads["type"] == "global", "line-ew", INK, 1),
+        ("differs significantly", heads["differs"], "x-thin", INK, 2),
     ]
     for name, chosen, symbol, colour, col in marks:
         marker = {"symbol": symbol, "color": colour, "size": 6, "line": {"color": INK, "width": 1}}
@@ -94,5 +97,7 @@ def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
         axes(figure, "Head", "Block with attention" if has_gaps else "Block", col)
     if has_gaps:
         figure.update_yaxes(tickvals=list(range(len(blocks))), ticktext=blocks.tolist())
-    figure.update_xaxes(range=[-0.5, heads["head"].max() + 0.5])
+    else:
+        figure.update_yaxes(**whole_ticks(blocks))
+    figure.update_xaxes(range=[-0.5, heads["head"].max() + 0.5], **whole_ticks(heads["head"]))
     return figure.update_yaxes(range=[-0.5, len(blocks) - 0.5])

@@ -25,6 +25,7 @@ LONGEST_TICK = 22  # characters
 LABEL_SIZE, LABEL_PITCH = 11, 12  # pixels: the type of an axis that names every place, and the room for each name
 MOST_LABELS = 200  # on such an axis; of more, a zoom shows the rest
 BESIDE = 110  # pixels across that a panel's axis title, ticks and colour bar take
+HOVER_FORMAT = ",.3~f"  # of every number that Plotly itself writes in a hover
 _AXIS = {
     "showgrid": False,
     "zeroline": False,
@@ -33,6 +34,7 @@ _AXIS = {
     "ticks": "outside",
     "automargin": True,
     "title": {"font": {"size": 13}},
+    "hoverformat": HOVER_FORMAT,
 }
 _LOOK = {"xaxis": _AXIS, "yaxis": _AXIS, "plot_bgcolor": "white", "hovermode": "closest"}
 
@@ -76,7 +78,7 @@ def panels(
     figure = make_subplots(
         rows, cols, subplot_titles=titles, figure=go.Figure(layout={"template": {"layout": _LOOK}}), **options
     )
-    figure.update_annotations(font_size=14)
+    figure.update_annotations(font_size=14, yshift=4)
     legend = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0.5, "xanchor": "center"}
     return figure.update_layout(
         height=height,
@@ -100,7 +102,7 @@ def heatmap(
     """With its colour bar beside its own panel, whose title says what the colours are."""
     name = f"coloraxis{col if col > 1 else ''}"
     place = {"x": figure.get_subplot(1, col).xaxis.domain[1], "xpad": 6, "ypad": 0, "thickness": 10, "outlinewidth": 0}
-    figure.add_heatmap(**cells, coloraxis=name, hoverongaps=False, row=1, col=col)
+    figure.add_heatmap(**cells, coloraxis=name, hoverongaps=False, zhoverformat=HOVER_FORMAT, row=1, col=col)
     figure.update_layout({name: scale | {"colorbar": place | (bar or {})}})
 
 
@@ -117,6 +119,11 @@ def every_tick(labels: Sequence[str], **more: Any) -> dict[str, Any]:
     return named_ticks(labels, **more) | (
         {"dtick": 1, "tickfont_size": LABEL_SIZE} if len(labels) <= MOST_LABELS else {}
     )
+
+
+def whole_ticks(values: Any) -> dict[str, Any]:
+    """For an axis that counts blocks, heads or tokens. Among a few of them, Plotly would put a tick at 22.5."""
+    return {"dtick": 1} if len(values) and max(values) - min(values) <= 7 else {}
 
 
 def name_columns(figure: go.Figure, labels: Sequence[str], **place: int) -> None:
@@ -162,8 +169,11 @@ def line(
     row: int = 1,
     **options: Any,
 ) -> None:
-    """A series with its 95% band. Series of one name share a legend entry."""
-    x = np.asarray(x, dtype=float)
+    """A series with its 95% band, or an error bar at a point that has no neighbour.
+
+    Series of one name share a legend entry.
+    """
+    x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
     if band is not None:
         low, high = (np.asarray(edge, dtype=float) for edge in band)
         drawn = np.flatnonzero(np.isfinite(low + high))
@@ -174,16 +184,24 @@ def line(
         }
         shade = {"fill": "toself", "fillcolor": colour, "opacity": 0.15, "line_width": 0, "mode": "lines"}
         figure.add_scatter(**outline, **shade, hoverinfo="skip", showlegend=False, legendgroup=name, row=row, col=col)
+        if lone := [at[0] for at in stretches if len(at) == 1]:
+            bars = error_bars(y[lone], low[lone], high[lone]) | {"color": colour}
+            dots = {"mode": "markers", "marker": {"color": colour, "size": 4}, "hoverinfo": "skip", "showlegend": False}
+            figure.add_scatter(x=x[lone], y=y[lone], error_y=bars, legendgroup=name, **dots, row=row, col=col)
     options = {"mode": "lines", "showlegend": all(trace.name != name for trace in figure.data)} | options
     style = {"color": colour, "dash": dash, "width": options.pop("width", 2)}
-    figure.add_scatter(
-        x=x, y=np.asarray(y, dtype=float), name=name, legendgroup=name, line=style, row=row, col=col, **options
-    )
+    figure.add_scatter(x=x, y=y, name=name, legendgroup=name, line=style, row=row, col=col, **options)
 
 
 def error_bars(value: Any, low: Any, high: Any) -> dict[str, Any]:
     value, low, high = (np.asarray(column, dtype=float) for column in (value, low, high))
     return {"array": high - value, "arrayminus": value - low, "thickness": 1.3, "width": 3}
+
+
+def shading_key(figure: go.Figure, name: str, colour: str, opacity: float) -> None:
+    """A legend entry for a shaded area."""
+    marker = {"symbol": "square", "size": 14, "color": colour, "opacity": opacity}
+    figure.add_scatter(x=[None], y=[None], mode="markers", name=name, marker=marker, hoverinfo="skip", showlegend=True)
 
 
 def rule(figure: go.Figure, y: float, col: int = 1, row: int = 1, dash: str = "solid") -> None:

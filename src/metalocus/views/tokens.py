@@ -7,10 +7,28 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from metalocus.views.depth import checked_line
-from metalocus.views.style import AMBER, GREEN, GREY, GROUPS, INK, axes, hover, line, literal, named_ticks, panels, rule
+from metalocus.views.depth import EFFECT, checked_line
+from metalocus.views.style import (
+    AMBER,
+    GREEN,
+    GREY,
+    GROUPS,
+    INK,
+    axes,
+    hover,
+    line,
+    literal,
+    name_columns,
+    named_ticks,
+    panels,
+    rule,
+    token_label,
+    whole_ticks,
+)
 
 DARKEST = 4.0  # nats. The scale is fixed, so that answers can be compared.
+MOST_NAMED = 40  # tokens of an answer that all keep their label
+MEASURES = {"entropy": "in entropy", "locality": "in attention to nearby tokens"}
 
 
 @dataclass(frozen=True)
@@ -44,22 +62,26 @@ def token_figure(tokens: pd.DataFrame) -> go.Figure:
     figure = panels(titles, rows=len(titles), height=480, shared_xaxes=True, vertical_spacing=0.14)
     at, words = tokens["position"], [hover(token=token) for token in tokens["token"]]
     figure.add_bar(x=at, y=tokens["entropy"], name="entropy", marker_color=AMBER, hovertext=words, row=1, col=1)
-    line(figure, at, -tokens["logprob"], "surprisal", INK, mode="markers", marker_size=4, hovertext=words)
-    axes(figure, "Token of the answer" * (not has_locality), "Nats")
+    line(figure, at, -tokens["logprob"], "surprisal of the token", INK, mode="markers", marker_size=4, hovertext=words)
+    axes(figure, "Token of the answer" * (not has_locality), "Doubt (nats)")
     if has_locality:
         points: dict[str, Any] = {"mode": "lines+markers", "marker_size": 4, "hovertext": words}
-        line(figure, at, tokens["locality"], "locality", GREEN, row=2, **points)
-        axes(figure, "Token of the answer", "Mean over heads", row=2)
+        line(figure, at, tokens["locality"], "locality", GREEN, row=2, showlegend=False, **points)
+        axes(figure, "Token of the answer", "Share, mean of heads", row=2)
     if "in_thought" in tokens and tokens["in_thought"].any():
         thought = {"x0": -0.5, "x1": tokens["in_thought"].sum() - 0.5, "annotation_text": "thought"}
         figure.add_vrect(**thought, fillcolor=GREY, opacity=0.12, line_width=0, annotation_position="top left")
-    return figure.update_xaxes(**named_ticks(list(map(literal, tokens["token"])), tickangle=-60))
+    labels = list(map(token_label, tokens["token"]))
+    if len(labels) > MOST_NAMED:
+        return figure.update_xaxes(**named_ticks(labels, tickangle=-90))
+    name_columns(figure, labels)
+    return figure
 
 
 def token_sweep_figure(frame: pd.DataFrame, curves: pd.DataFrame) -> go.Figure:
-    figure = panels(["How far the groups have parted", "Entropy at each token"])
+    figure = panels(["How far the groups differ", "Entropy at each token"])
     for (measure, rows), colour in zip(frame.groupby("measure"), (INK, GREEN), strict=False):
-        checked_line(figure, rows["tokens"], rows, "r_beyond", f"mean {measure} so far", colour)
+        checked_line(figure, rows["tokens"], rows, "r_beyond", MEASURES[str(measure)], colour)
     rule(figure, 0)
     for (side, group), rows in curves.groupby(["side", "group"]):
         band = rows["entropy_low"], rows["entropy_high"]
@@ -75,6 +97,8 @@ def token_sweep_figure(frame: pd.DataFrame, curves: pd.DataFrame) -> go.Figure:
             mode="lines+markers",
             marker_size=3,
         )
-    axes(figure, "Tokens of the answer", "r with controls (filled: passes)")
-    axes(figure, "Token of the answer", "Mean over the answers that reach it (nats)", col=2)
-    return figure.update_xaxes(type="log", tickformat="~g", minallowed=-0.02, col=1)
+    second = literal(curves.sort_values("side")["group"].iloc[-1])
+    axes(figure, "Tokens of the answer so far", f"{EFFECT} (above 0: {second} is higher)")
+    axes(figure, "Token of the answer", "Mean entropy (nats)", col=2)
+    figure.update_xaxes(**whole_ticks(curves["position"]), col=2)
+    return figure.update_xaxes(type="log", dtick=np.log10(2), tickformat=",.0f", col=1)

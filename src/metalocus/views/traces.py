@@ -1,6 +1,6 @@
 """Figures of a trace: block by token, block by head, and the neurons that matter most."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,31 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from metalocus.sites import Component
-from metalocus.views.style import GREY, INK, KNOWN, UNKNOWN, axes, heatmap, literal, named_ticks, panels
+from metalocus.views.style import (
+    GREY,
+    INK,
+    KNOWN,
+    UNKNOWN,
+    axes,
+    every_tick,
+    heatmap,
+    name_columns,
+    named_ticks,
+    panels,
+    token_label,
+    whole_ticks,
+    wrapped,
+)
 
 MOST_COLUMNS = 40  # where a block has many units, its strongest
+BY_TOKEN = "Token that is patched"
+MOST_LEVEL = 3  # positions whose labels fit side by side without turning
+CONTEXT = 6  # tokens shown before the first that has an effect
 TOWARDS_SOURCE = [[0, UNKNOWN], [0.5, "#FFFFFF"], [1, KNOWN]]
 _NAMES = {
-    "subject_first": "subject, first",
-    "subject_middle": "subject, middle",
-    "subject": "subject, last",
+    "subject_first": "subject's first token",
+    "subject_middle": "subject's middle",
+    "subject": "subject's last token",
     "last": "last token",
     "all": "all tokens",
     "differing": "differing tokens",
@@ -28,23 +45,25 @@ def trace_figure(
     positions: Sequence[int | str],
     n_pairs: int,
     *,
+    roles: Mapping[int | str, str],
     as_shares: bool,
     heads_each: int = 1,
 ) -> go.Figure:
     """Each cell's share of the gap, or else its change in the metric.
 
     Args:
+        roles: What stands at a numbered position, where that says more than its token: see `position_label`.
         heads_each: How many heads share one unit. A click on the unit opens the first of them.
     """
     cells = cells.assign(shown=cells["recovered"] if as_shares else cells["value"] - cells["target"])
-    labels = {
-        position: position_label(position, token)
-        for position, token in cells.groupby("position", sort=False)["token"].first().items()
-    }
+    positions = _from_the_first_effect(cells, positions)
+    cells = cells[cells["position"].isin(positions)].copy()
+    tokens = cells.groupby("position", sort=False)["token"].first()
+    labels = {position: position_label(position, tokens.loc[position], roles.get(position)) for position in positions}
     title = f"Patching each {component.noun}" + (f": {labels[positions[0]]}" if len(positions) == 1 else "")
     if cells["unit"].isna().all():
         cells["column"] = cells["position"].map({position: place for place, position in enumerate(positions)})
-        across = "Token of the target"
+        across = BY_TOKEN
     else:
         by_size = cells.iloc[np.lexsort((-cells["shown"].abs(), cells["few_pairs"]))]
         cells = by_size.drop_duplicates(["layer", "unit"])
@@ -58,13 +77,18 @@ def trace_figure(
             cells, across = cells.assign(column=cells.groupby("layer").cumcount() + 1), "Rank in its block"
 
     n_blocks = cells["layer"].nunique()
-    figure = panels([title], height=int(np.clip(230 + 14 * n_blocks, 340, 720)), least_heights=[9 * n_blocks])
+    figure = panels([title], height=int(np.clip(250 + 10 * n_blocks, 380, 720)), least_heights=[9 * n_blocks])
     rows = cells["layer"].rank(method="dense").astype(int) - 1
     set_aside = cells["by_construction"] | cells["few_pairs"]
     reach = cells["shown"][~set_aside].abs().max()
     reach = reach if reach > 0 else 1
+    places = labels | {
+        position: f"{labels[position]}: “{token_label(token)}”"
+        for position in positions
+        if position in roles and isinstance(token := tokens.loc[position], str)
+    }
     cells["about"] = [
-        _about(cell, component, labels[cell.position], n_pairs, as_shares=as_shares) for cell in cells.itertuples()
+        _about(cell, component, places[cell.position], n_pairs, as_shares=as_shares) for cell in cells.itertuples()
     ]
     cells["head"] = cells["layer"].astype(str) + "." + (cells["unit"] * heads_each).astype(str)
     drawn = cells.assign(row=rows, shown=cells["shown"].mask(cells["few_pairs"]))
@@ -87,7 +111,7 @@ def trace_figure(
     )
     figure.update_traces(hoverongaps=bool(cells["few_pairs"].any()))
     marks = [
-        ("significant after correction", cells["significant"] & ~set_aside, "circle", INK),
+        ("significant", cells["significant"] & ~set_aside, "circle", INK),
         ("true by construction", cells["by_construction"], "x-thin", GREY),
     ]
     if cells["few_pairs"].any():
@@ -100,19 +124,32 @@ def trace_figure(
     axes(figure, across, "Block")
     figure.update_yaxes(**named_ticks(list(map(str, sorted(cells["layer"].unique()))), range=[-0.5, n_blocks - 0.5]))
     figure.update_xaxes(range=[cells["column"].min() - 0.5, cells["column"].max() + 0.5])
-    if across == "Token of the target":
-        moved = cells["column"][cells["shown"] != 0]
-        first = max(0, moved.min() - 12) if len(moved) else 0  # a long shared prompt is all zeros
-        ticks = named_ticks([labels[position] for position in positions], tickangle=-60)
-        figure.update_xaxes(**ticks, range=[first - 0.5, len(positions) - 0.5])
+    if across != BY_TOKEN:
+        return figure.update_xaxes(**whole_ticks(cells["column"]))
+    if len(positions) <= MOST_LEVEL:
+        ticks = every_tick(list(labels.values()), tickangle=0)
+        ticks["labelalias"] = {place: wrapped(label, 10) for place, label in ticks["labelalias"].items()}
+        return figure.update_xaxes(**ticks)
+    name_columns(figure, list(labels.values()))
     return figure
 
 
-def position_label(position: int | str, token: object) -> str:
+def position_label(position: int | str, token: object, role: str | None = None) -> str:
+    """What a position is. A numbered one has its token, unless its `role` is such as "template" or "last token"."""
     if isinstance(position, str):
         return _NAMES[position]
+    if role == _NAMES["last"]:
+        return role
     number = str(position).replace("-", "−")
-    return f"{literal(token)} ({number})" if isinstance(token, str) else f"token {number}"
+    what = role or (token_label(token) if isinstance(token, str) else None)
+    return f"{what} ({number})" if what else f"token {number}"
+
+
+def _from_the_first_effect(cells: pd.DataFrame, positions: Sequence[int | str]) -> Sequence[int | str]:
+    """Less those long before it, since a shared opening is all zeros and may be hundreds of tokens."""
+    moved = set(cells["position"][cells["shown"] != 0])
+    first = next((place for place, position in enumerate(positions) if position in moved), 0)
+    return positions[max(0, first - CONTEXT) :]
 
 
 def _about(cell: Any, component: Component, place: str, n_pairs: int, *, as_shares: bool) -> str:
