@@ -16,6 +16,7 @@ nav:
       - guides/mechanisms.md
       - guides/features.md
       - guides/editing.md
+      - guides/figures.md
       - guides/abstention.md
       - guides/serving.md
       - guides/guarding.md

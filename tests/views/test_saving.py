@@ -1,10 +1,13 @@
 import re
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import metalocus as ml
+from metalocus.cli.compare import compare
+from metalocus.cli.report import report
 from tests import synthetic
 from tests.views.browser import HOSTILE, drag, needs_chromium, opened, wait_for_views
 
@@ -34,7 +37,9 @@ def test_a_figure_fits_a_papers_column(tmp_path):
     assert float(width) / 72 == pytest.approx(3.3, abs=0.05)
     assert float(height) / 72 < 6
     result.save(tmp_path / "figure.png", width=7.2)
-    assert int.from_bytes((tmp_path / "figure.png").read_bytes()[16:20]) == pytest.approx(7.2 * 300, abs=3)
+    png = (tmp_path / "figure.png").read_bytes()
+    assert int.from_bytes(png[16:20]) == pytest.approx(7.2 * 300, abs=3)
+    assert int.from_bytes(png.partition(b"pHYs")[2][:4]) * 0.0254 == pytest.approx(300, abs=0.1)
 
 
 def test_a_missing_browser_and_bad_options_say_what_to_do(sweep, tmp_path, monkeypatch):
@@ -46,9 +51,33 @@ def test_a_missing_browser_and_bad_options_say_what_to_do(sweep, tmp_path, monke
     assert not list(tmp_path.iterdir())
 
 
-def test_a_block_that_was_not_patched_is_blank(sweep):
-    heatmap = sweep.plot().data[0]
+def test_every_file_is_what_its_name_says(sweep, model, tmp_path):
+    cache, attention = synthetic.cache(synthetic.labels(40)), ml.show_attention(model, "Who?", 0)
+    for name in ("x.jpg", "x.JPEG", "x.eps", "x.tiff", "x.txt"):
+        for save in (
+            sweep.save,
+            attention.save,
+            partial(ml.report, cache),
+            partial(report, tmp_path),
+            partial(compare, []),
+        ):
+            with pytest.raises(ml.MetalocusError, match=r"\.html"):
+                save(tmp_path / name)
+    with pytest.raises(ml.MetalocusError, match=r"\.html"):
+        ml.report(cache, tmp_path / "report.pdf")
+    assert not list(tmp_path.iterdir())
+    for name in ("page", "page.htm"):
+        attention.save(tmp_path / name)
+        assert (tmp_path / name).read_text(encoding="utf-8").startswith("<!doctype html>")
+
+
+def test_a_block_that_was_not_patched_is_blank_and_the_others_keep_their_intervals(sweep):
+    heatmap, *series = sweep.plot().data
     assert dict(zip(heatmap.y, np.isnan(heatmap.z).all(axis=1), strict=True)) == {0: False, 1: True, 2: False}
+    for drawn, (_, rows) in zip(series, sweep.tests.groupby("condition", sort=False), strict=False):
+        assert list(drawn.x) == [0, 2]
+        assert drawn.y - drawn.error_y.arrayminus == pytest.approx(rows["low"].to_numpy())
+        assert drawn.y + drawn.error_y.array == pytest.approx(rows["high"].to_numpy())
 
 
 @needs_chromium

@@ -35,8 +35,8 @@ def sweep_figure(tested: pd.DataFrame, noun: str, names: tuple[str, str]) -> go.
             cliponaxis=False,
         )
     for passes, name, colour, symbol in (
-        (True, "passes", INK, "square"),
-        (False, "does not pass", GREY, "square-open"),
+        (True, "significant", INK, "square"),
+        (False, "not significant", GREY, "square-open"),
     ):
         is_own = (tested["passes"] == passes).to_numpy()
         own = tested[is_own]

@@ -1,6 +1,6 @@
 """The figure of a trace of features: the strongest ones, by name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,13 +14,18 @@ MOST_FEATURES = 20
 
 
 def feature_trace_figure(
-    cells: pd.DataFrame, features: Component, positions: Sequence[int | str], *, as_shares: bool
+    cells: pd.DataFrame,
+    features: Component,
+    positions: Sequence[int | str],
+    *,
+    roles: Mapping[int | str, str],
+    as_shares: bool,
 ) -> go.Figure:
     """Each feature's share of the gap with its interval, or else its change in the metric, at its strongest token."""
     cells = cells.assign(shown=cells["recovered"] if as_shares else cells["value"] - cells["target"])
     by_size = cells.iloc[np.lexsort((-cells["shown"].abs(), cells["few_pairs"]))].drop_duplicates("unit")
     drawn = by_size.head(MOST_FEATURES).sort_values("shown", ascending=False).reset_index(drop=True)
-    places = [position_label(cell.position, cell.token) for cell in drawn.itertuples()]
+    places = [position_label(cell.position, cell.token, roles.get(cell.position)) for cell in drawn.itertuples()]
     names = [f"{features.letter}{unit}" for unit in drawn["unit"]]
     if len(positions) > 1:
         names = [f"{name}, {place.strip()}" for name, place in zip(names, places, strict=True)]
@@ -29,7 +34,7 @@ def feature_trace_figure(
     title += f" (the strongest {len(drawn)} of {len(by_size):,})" * (len(drawn) < len(by_size))
     figure = panels([title], height=200 + 18 * len(drawn), least_heights=[14 * len(drawn)])
     passes = drawn["significant"] & ~drawn["few_pairs"]
-    for name, chosen, colour in (("significant after correction", passes, INK), ("may be chance", ~passes, GREY)):
+    for name, chosen, colour in (("significant", passes, INK), ("not significant", ~passes, GREY)):
         own = drawn[chosen]
         figure.add_scatter(
             x=own["shown"],
