@@ -34,7 +34,8 @@ HOVERS = """async ({data, layout}) => {
     const point = series.z ? [0, series.z[0].length - 1] : series._length >> 1;
     Plotly.Fx.unhover(plot);
     Plotly.Fx.hover(plot, [{curveNumber: series.index, pointNumber: point}], series.xaxis + series.yaxis);
-    return [...plot.querySelectorAll('.hovertext :is(text, tspan):not(:has(tspan))')].map(line => line.textContent).join(' ');
+    const lines = plot.querySelectorAll('.hovertext :is(text, tspan):not(:has(tspan))');
+    return [...lines].map(line => line.textContent).join(' ');
   });
 }"""
 # The colours of a picture, enlarged by a factor that puts its edges between pixels.
@@ -69,6 +70,7 @@ def figures(model):
         ml.ablate(model, answers, [ml.Site("head", 1, 0)], max_new_tokens=1, n_random=2),
         ml.confidence_neurons(model, answers, n_random=1),
         ml.trace(model, PAIRS, "head", **few),
+        ml.trace_edges(model, PAIRS, check=2, **few),
         ml.trace(model, PAIRS, "resid_post", positions="each"),
         ml.trace(model, PAIRS, ml.Features(directions, "resid_post", 1), **few),
     ]
