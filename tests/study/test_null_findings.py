@@ -43,10 +43,12 @@ def test_words_intervals_tests_and_figures_agree(effect):
     assert ("No block" in str(variance)) == (variance.beyond.low <= 0 <= variance.beyond.high)
     assert ("largest effect size" in str(locality)) == (locality.beyond.low <= 0 <= locality.beyond.high)
     for sweep, no_effect in ((variance, 0), (ml.probe_sweep(cache, position="prompt"), 0.5)):
-        band, points = [trace for trace in sweep.plot().data if "with controls" in (trace.legendgroup or "")]
+        drawn = sweep.plot().data
+        band, points = [trace for trace in drawn if trace.legendgroup in ("r with controls", "before the answer")]
+        hollow = [x for trace in drawn if (trace.name or "").startswith("not significant") for x in trace.x]
         low, high = band.y[: len(points.y)], band.y[-2 : len(points.y) - 1 : -1]
         clear = (low > no_effect) | ((high < no_effect) & (sweep is variance))
-        assert clear.tolist() == [symbol == "circle" for symbol in points.marker.symbol] == sweep.frame.passes.tolist()
+        assert clear.tolist() == [x not in hollow for x in points.x] == sweep.frame.passes.tolist()
 
 
 def test_the_rivals_are_shown():

@@ -45,7 +45,11 @@ def test_on_a_phone_a_pattern_has_every_label_a_scale_and_a_camera(model, tmp_pa
         page.select_option(".head", label="L0H1")
         pattern = page.locator(".pattern")
         pattern.get_by_text("L0H1").wait_for()
-        for labels in (pattern.locator(".xtick"), pattern.locator(".ytick"), page.locator(".plot .xtick")):
+        for labels in (
+            pattern.locator(".xtick text"),
+            pattern.locator(".ytick text"),
+            page.locator(".plot .xtick text"),
+        ):
             assert [label.replace("␣", " ") for label in labels.all_text_contents()] == side.tokens
         assert np.allclose(pattern.evaluate("plot => plot.data[0].z"), side.patterns[1], atol=0.005)
         assert pattern.locator(".colorbar").count() == 1

@@ -26,16 +26,16 @@ PLOTLY = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
 PAIRS = [
     (f"What is the capital of {a}?", f"What is the capital of {b}?") for a, b in ("AB", "CD", "EF", "GH", "IJ", "KL")
 ]
-# Draws a figure, and gives what Plotly shows at the middle point of each series.
+# Draws a figure, and gives what Plotly shows at a point of each series.
 HOVERS = """async ({data, layout}) => {
   const plot = document.querySelector('div');
   await Plotly.newPlot(plot, data, layout);
   return plot._fullData.filter(series => series.visible && series.hoverinfo !== 'skip').map(series => {
-    const point = series.z ? [0, series.z[0].length - 1] : series._length >> 1;
+    const cell = () => ({xval: series.x?.at(-1) ?? 0, yval: series.y?.[0] ?? 0});
+    const place = series.z ? cell() : [{curveNumber: series.index, pointNumber: series._length >> 1}];
     Plotly.Fx.unhover(plot);
-    Plotly.Fx.hover(plot, [{curveNumber: series.index, pointNumber: point}], series.xaxis + series.yaxis);
-    const lines = plot.querySelectorAll('.hovertext :is(text, tspan):not(:has(tspan))');
-    return [...lines].map(line => line.textContent).join(' ');
+    Plotly.Fx.hover(plot, place, series.xaxis + series.yaxis);
+    return [...plot.querySelectorAll('.hovertext text')].map(text => text.dataset.unformatted).join(' ');
   });
 }"""
 # The colours of a picture, enlarged by a factor that puts its edges between pixels.

@@ -25,7 +25,7 @@ def for_paper(figure: Json, width: int) -> Json:
     plotted = {"x": width - about["beside"], "y": layout["height"] - layout["margin"]["t"] - layout["margin"]["b"]}
     sizes = [LABEL_SIZE]
     for name, axis in layout.items():
-        if name[1:5] == "axis" and "labelalias" in axis and axis.get("dtick") == 1:
+        if name[1:5] == "axis" and axis.get("labelalias") and axis.get("dtick") == 1:
             low, high = axis["domain"]
             pitch = plotted[name[0]] * (high - low) / len(axis["labelalias"])
             sizes.append(LABEL_SIZE * min(1, pitch / LABEL_PITCH))

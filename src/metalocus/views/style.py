@@ -85,7 +85,7 @@ def panels(
         font={"family": "Helvetica, Arial, sans-serif", "size": 13, "color": INK},
         margin={"l": 60, "r": 20, "t": 26 + TITLE_LINE * max(map(n_lines, titles[:cols])), "b": 50},
         legend=legend | {"tracegroupgap": 0},
-        hoverlabel={"align": "left", "bgcolor": "white", "font_color": INK},
+        hoverlabel={"align": "left", "bgcolor": "white", "font_color": INK, "namelength": -1},
         meta={
             "panels": len(titles),
             "least_width": least_width,

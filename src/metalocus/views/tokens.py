@@ -62,7 +62,7 @@ def token_figure(tokens: pd.DataFrame) -> go.Figure:
     figure = panels(titles, rows=len(titles), height=480, shared_xaxes=True, vertical_spacing=0.14)
     at, words = tokens["position"], [hover(token=token) for token in tokens["token"]]
     figure.add_bar(x=at, y=tokens["entropy"], name="entropy", marker_color=AMBER, hovertext=words, row=1, col=1)
-    line(figure, at, -tokens["logprob"], "surprisal of the token", INK, mode="markers", marker_size=4, hovertext=words)
+    line(figure, at, -tokens["logprob"], "surprisal", INK, mode="markers", marker_size=4, hovertext=words)
     axes(figure, "Token of the answer" * (not has_locality), "Doubt (nats)")
     if has_locality:
         points: dict[str, Any] = {"mode": "lines+markers", "marker_size": 4, "hovertext": words}
