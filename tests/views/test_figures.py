@@ -62,7 +62,13 @@ def figures(model):
     sweep = ml.patch_sweep(model, PAIRS, layers=[0, 2], alphas=[0, 1 / 3], controls=["noise"], **few)
     results = [
         *(analysis(cache) for analysis in (ml.entropy_test, ml.head_locality, ml.variance_sweep, ml.probe_sweep)),
-        *(evaluation, attention, sweep, ml.token_sweep(cache), ml.show_tokens(answers, 0)),
+        *(
+            evaluation,
+            attention,
+            sweep,
+            ml.token_sweep(cache),
+            ml.show_tokens(answers, int(answers.frame["answer"].str.len().idxmax())),
+        ),
         ml.compare({"one": calibration, "other": test}),
         ml.feature_sweep(cache, ml.Features(torch.eye(16), "resid_post", 1)),
         ml.logit_lens(model, answers),

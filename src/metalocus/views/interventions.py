@@ -78,7 +78,7 @@ def patch_curves_figure(
             line(figure, curve["alpha"], curve["change"], name, colour, band=_band(curve, "change"), row=2)
         figure.add_scatter(
             x=[test.change],
-            y=[wrapped(name if test.pairs == tests["pairs"].max() else f"{name} ({test.pairs} pairs)", 19)],
+            y=[wrapped(name if test.pairs == tests["pairs"].max() else f"{name} ({test.pairs} pairs)", 20)],
             error_x=error_bars([test.change], [test.low], [test.high]),
             mode="markers",
             marker={"color": colour, "size": 10},
