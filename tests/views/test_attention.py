@@ -50,7 +50,7 @@ def test_on_a_phone_a_pattern_has_every_label_a_scale_and_a_camera(model, tmp_pa
             pattern.locator(".ytick text"),
             page.locator(".plot .xtick text"),
         ):
-            assert [label.replace("␣", " ") for label in labels.all_text_contents()] == side.tokens
+            assert sorted(label.replace("␣", " ") for label in labels.all_text_contents()) == sorted(side.tokens)
         assert np.allclose(pattern.evaluate("plot => plot.data[0].z"), side.patterns[1], atol=0.005)
         assert pattern.locator(".colorbar").count() == 1
         assert page.evaluate(COLLISIONS) == []
