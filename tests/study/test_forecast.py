@@ -1,5 +1,3 @@
-import re
-
 import pytest
 
 import metalocus as ml
@@ -38,4 +36,4 @@ def test_an_opening_that_all_questions_share_counts_once(planned):
 )
 def test_it_gives_a_range(seconds, words, planned, monkeypatch):
     monkeypatch.setattr(forecast.Forecast, "seconds", lambda _: seconds)
-    assert re.search(f"roughly {words} here", str(planned()))
+    assert f"roughly {words} here" in str(planned())

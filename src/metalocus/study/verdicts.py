@@ -154,10 +154,8 @@ def _locality(result: HeadLocality, names: tuple[str, str] = NAMES) -> Judgement
             which = f"{len(heads)} of {len(result.frame)} heads, most of all {Site('head', top['layer'], top['head'])}"
         else:
             top = types[types["differs"]].iloc[0]
-            effect, which = (
-                checked_effect(top),
-                f"the {'most' if top['type'] == 'local' else 'least'} local quarter of heads",
-            )
+            effect, end = checked_effect(top), "most" if top["type"] == "local" else "least"
+            which = f"the {end} local quarter of heads"
         return Judgement(REVERSED, effect, found, f"That is so for {which} ({effect}).")
     widest = max(effects, key=lambda effect: max(-effect.low, effect.high))
     if max(-widest.low, widest.high) >= MEDIUM:
@@ -173,9 +171,8 @@ def _variance(result: VarianceSweep, names: tuple[str, str] = NAMES) -> Judgemen
     if not result.locus:
         found = f"No block was found where the residual stream's variance differs between {names[0]} and {names[1]}"
         found += " questions" + " by enough to count" * effect.is_significant
-        return Judgement(
-            NOT_DETECTED, effect, f"{found}.", f"The largest difference is at block {result.peak} ({effect})."
-        )
+        evidence = f"The largest difference is at block {result.peak} ({effect})."
+        return Judgement(NOT_DETECTED, effect, f"{found}.", evidence)
     verdict, higher = (HOLDS, "higher") if effect.value < 0 else (REVERSED, "lower")
     found = (
         f"The residual stream's variance differs between {names[0]} and {names[1]} questions, and where it differs "
