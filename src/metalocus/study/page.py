@@ -127,7 +127,7 @@ def methods_table(results: Mapping[str, Evaluation]) -> pd.DataFrame:
 
 def _groups_in_words(names: tuple[str, str]) -> str:
     if names == NAMES:
-        return "Known means that the model's answer was right, and unknown that it was wrong."
+        return ""  # the cache's own summary says what they mean
     return f"The groups are your own: {names[0]} stands where the paper has Known, and {names[1]} for Unknown."
 
 
