@@ -26,7 +26,7 @@ from metalocus.stats import percentile_interval, resamples
 FOLDER = "entities"
 QUESTIONS, PROJECTED, TRACED_PAIRS, EDGES, ANSWER_TOKENS = 900, 102, 80, 10, 5
 ABOUT_CITIES = ("city's country", "city's US state")  # these built-in categories would give away the kind "city"
-TRACED_MODEL, TRACED_KIND = "360M", "city"  # the small model knows too few songs and films to make pairs
+TRACED_KIND = "city"  # the 360M model knows too few songs and films to make pairs
 
 
 @dataclass
@@ -163,13 +163,16 @@ def edges(study):
 
 
 def main():
-    parser = parser_for(__doc__, ["1.7B", "OLMo", TRACED_MODEL])
+    parser = parser_for(__doc__, ["1.7B", "OLMo", "360M"])
     parser.add_argument("--entities", required=True, help="a question file whose categories are kinds of entity")
+    parser.add_argument("--traced", default="360M", help="the model whose edges are traced")
     args = parser.parse_args()
     for plain in studies(args):
         study = EntityStudy(**asdict(plain), file=args.entities)
-        for step in (separation, projection, edges):
-            study.result(step, FOLDER)
+        study.result(separation, FOLDER)
+        study.result(projection, FOLDER)
+        if study.label == args.traced:
+            study.result(edges, FOLDER)
 
 
 if __name__ == "__main__":
