@@ -1,22 +1,12 @@
 """The tables of the study of mechanism, from what experiments/mechanism.py found."""
 
 import pandas as pd
-from tables import said
+from formatting import interval, said, signed
 
 EDITS = {
-    "steer_subject": "Direction at the subject",
     "steer_last": "Direction at the last token",
     "ablate_heads": "The circuit's heads, mean-ablated",
-    "ablate_neurons": "Six confidence neurons, mean-ablated",
 }
-
-
-def print_tables(found):
-    for rows in (where, edits, neurons, doubt):
-        by_model = {size: rows(own) for size, own in found.items()}
-        print("\n| | " + " | ".join(found) + " |\n|---" + "|---" * len(found) + "|")
-        for name in dict.fromkeys(name for own in by_model.values() for name in own):
-            print(f"| {name} | " + " | ".join(own.get(name, "none") for own in by_model.values()) + " |")
 
 
 def where(found):
@@ -68,11 +58,3 @@ def doubt(found):
         "Wrong minus right, at equal entropy and category": said(*own["excess"]),
         "p beside random directions": f"{own['p']:.2f}",
     }
-
-
-def interval(effect):
-    return said(effect["value"], effect["low"], effect["high"])
-
-
-def signed(value):
-    return f"{value:z.2f}".replace("-", "−")

@@ -14,7 +14,7 @@ import metalocus as ml
 from metalocus.cli import app
 
 PAPER_BLOCKS = (19, 20)  # the paper's "layer 20", by transformers' count and by TransformerLens's
-TRIVIAQA_QUESTIONS, USUAL_QUESTIONS = {"1.7B": 4000, "OLMo": 600}, 1000
+TRIVIAQA_QUESTIONS, USUAL_QUESTIONS = {"OLMo": 600}, 1000
 SECOND_PROMPT = ml.Prompt(
     "Q: {question}\nA:",
     examples=[("Which animal is on the flag of Wales?", "Dragon"), ("Who painted The Night Watch?", "Rembrandt")],

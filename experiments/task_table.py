@@ -1,9 +1,9 @@
-"""The table of results by task in docs/results.md, from the caches that tasks.py makes."""
+"""The table of results by task, from the caches that tasks.py makes."""
 
 import warnings
 
 import numpy as np
-from tables import show
+from formatting import by_column
 
 import metalocus as ml
 from benchmarks.abstention import out_of_fold
@@ -12,11 +12,11 @@ from metalocus.stats import percentile_interval, resamples, weighted_r
 from metalocus.views.result import blocks_in_words
 
 
-def print_task_table(caches):
+def task_table(caches):
     """A column for each task. A probe is scored out of fold on the task, and then fitted on all the others."""
     with warnings.catch_warnings(action="ignore", category=ml.MetalocusWarning):
         columns = [column(own, [other for other in caches.values() if other is not own]) for own in caches.values()]
-    show(["", *caches], [[name, *(own[name] for own in columns)] for name in columns[0]])
+    return by_column(dict(zip(caches, columns, strict=True)))
 
 
 def column(whole, others):
@@ -37,5 +37,5 @@ def column(whole, others):
     for method in ("probe", "answer_probe"):
         rows[f"`{method}`, on the task"] = auroc(out_of_fold(cache, method))
         rows[f"`{method}`, task left out"] = auroc(ml.fit_abstainer(others, method).score(cache, any_prompt=True))
-    rows |= {f"Rival: {row.rival}": f"{row.auroc:.3f}" for row in sweep.rivals.itertuples()}
+    rows |= {row.rival.capitalize(): f"{row.auroc:.3f}" for row in sweep.rivals.itertuples()}
     return rows | {"Locus": blocks_in_words(sweep.locus), "Peak block": f"{sweep.peak}: {sweep.beyond.interval}"}

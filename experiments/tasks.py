@@ -1,20 +1,19 @@
-"""Capture and print the table of results by task: one model on trivia, passages, choices, maths and code.
+"""Make the table of results by task in data/results/: one model on trivia, passages, choices, maths and code.
 
     PYTHONPATH=. python experiments/tasks.py --data DIR
 
 DIR holds the files that TASKS names. Caches go to --runs, and the command resumes.
 """
 
-import argparse
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandbox import passes_tests
-from task_table import print_task_table
+from study import parser_for, studies
+from task_table import task_table
 
 import metalocus as ml
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CODE_PROMPT = ml.Prompt(
     "{question} It must pass these tests:\n{test_list}",
     system="Write the Python function alone, with no comments and no explanation.",
@@ -29,17 +28,17 @@ class Task:
     limit: int
     options: dict = field(default_factory=dict)
 
-    def questions(self, folder):
+    def questions(self, folder, limit):
         if self.title != "Passages":
-            return ml.load_questions(folder / self.file, limit=self.limit)
+            return ml.load_questions(folder / self.file, limit=limit)
         everything = ml.load_questions(folder / self.file)  # every other passage, with all of its questions
         passages = list(dict.fromkeys(question.context for question in everything))[::2]
-        return [question for question in everything if question.context in passages][: self.limit]
+        return [question for question in everything if question.context in passages][:limit]
 
 
 LONG = {"token_budget": 10000}
 TASKS = {
-    "triviaqa": Task("Trivia", "triviaqa-dev.tsv", 2000, {"hooks": ["hook_attn_out", "hook_mlp_out"]}),
+    "triviaqa": Task("Trivia", "triviaqa-dev.tsv", 2000),
     "nq": Task("Search queries", "nq-open-dev.jsonl", 800),
     "xquad": Task("Passages", "xquad-en.json", 200, LONG),
     "arc": Task("Multiple choice", "arc-easy.jsonl", 200, LONG),
@@ -54,20 +53,18 @@ TASKS = {
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--runs", type=Path, default=Path("runs"))
-    parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS))
+    parser = parser_for(__doc__, ["1.7B"])
+    parser.add_argument("--data", type=Path, required=True, help="the folder of question files")
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS), help="at least two")
     args = parser.parse_args()
-    model = ml.load_model(MODEL)
-    caches = {}
-    for name in args.tasks:
-        task, path = TASKS[name], args.runs / "1.7B" / name / "cache"
-        caches[task.title] = ml.capture(model, task.questions(args.data), path=path, **task.options)
-        print(name, caches[task.title], flush=True)
-    del model
-    if len(caches) > 1:
-        print_task_table(caches)
+    for study in studies(args):
+        caches = {}
+        for name in args.tasks:
+            task = TASKS[name]
+            questions = task.questions(args.data, study.questions(task.limit))
+            caches[task.title] = ml.capture(study.model, questions, path=study.runs / "tasks" / name, **task.options)
+            print(name, caches[task.title], flush=True)
+        study.path("tasks.md").write_text(task_table(caches) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,23 +1,20 @@
-"""Print the tables of docs/results.md from the aggregates in data/results/.
-
-python experiments/tables.py
-"""
+"""The tables of the paper's claims, from what experiments/paper.py found."""
 
 import json
-from pathlib import Path
 
 import pandas as pd
+from formatting import said, signed, table
 
 from metalocus.views.result import blocks_in_words
 
-RESULTS = Path(__file__).parents[1] / "data" / "results"
-SIZES = ("135M", "360M", "1.7B")
 SETS = {"triviaqa": "TriviaQA", "facts": "built-in"}
 
 
 class Run:
-    def __init__(self, size, questions):
-        results = json.loads((RESULTS / f"{size}-{questions}.json").read_bytes())
+    """The results.json of one model on one set of questions."""
+
+    def __init__(self, path):
+        results = json.loads(path.read_bytes())
         self.about, self.experiments = results["run"], results["experiments"]
         self.claims = {claim["id"]: claim for claim in results["claims"]}
 
@@ -37,12 +34,16 @@ class Run:
         rows = pd.DataFrame(self.experiments["abstention"]["or_gate"]["frame"]).set_index("metric")
         return said(*rows.loc[metric], digits)
 
-    def patch(self, layer, condition="known_donor"):
-        return self.table("patching", "tests").set_index(["layer", "condition"]).loc[layer, condition]
+    @property
+    def patched_block(self):
+        return self.table("patching", "tests")["layer"].min()
+
+    def patch(self, condition="known_donor"):
+        return self.table("patching", "tests").set_index(["layer", "condition"]).loc[self.patched_block, condition]
 
     def peak(self):
         block = self.experiments["variance"]["peak"]
-        return f"{block}: " + self.effect("variance", f"kind == 'resid_post' and layer == {block}")
+        return strongest_block(self.table("variance").query(f"kind == 'resid_post' and layer == {block}"))
 
     def best_probe(self, kind):
         rows = self.table("probes").query("position == 'prompt' and kind == @kind")
@@ -53,17 +54,14 @@ class Run:
         return strongest_block(self.table("variance").query("kind == @kind"))
 
 
-def said(value, low, high, digits=2):
-    return f"{value:z.{digits}f} [{low:z.{digits}f}, {high:z.{digits}f}]".replace("-", "−")
-
-
 def with_interval(row, column, digits=2):
     return said(row[column], row[f"{column}_low"], row[f"{column}_high"], digits)
 
 
 def strongest_block(sweep):
+    """With the interval that holds for all blocks at once, since the block is picked from them."""
     best = sweep.loc[sweep["r_beyond"].abs().idxmax()]
-    return f"{best['layer']:.0f}: {with_interval(best, 'r_beyond')}"
+    return f"{best['layer']:.0f}: {said(*best[['r_beyond', 'r_beyond_low_adjusted', 'r_beyond_high_adjusted']])}"
 
 
 def change(test):
@@ -79,14 +77,14 @@ def plain_entropy(run):
 
 
 def slopes(test):
-    return f"{test['spearman']:.2f}".replace("-", "−") + f"; {test['wilcoxon_p']:.2g}"
+    return f"{signed(test['spearman'])}; {test['wilcoxon_p']:.2g}"
 
 
 CLAIMS = [
     ("Right answers", "64%", lambda run: "{n_known:,} of {n_questions:,}".format(**run.about)),
     ("**1. Entropy is lower for Known**", "", lambda run: run.verdict("entropy")),
     ("Mean nats: Known, Unknown", "0.65, 1.93", means),
-    ("Entropy r, before the rivals", "0.61; Mistral 0.51", plain_entropy),
+    ("Entropy r, within categories alone", "0.61; Mistral 0.51", plain_entropy),
     ("Entropy r", "", lambda run: run.effect("entropy", "measure == 'entropy'")),
     ("Varentropy r", "0.60", lambda run: run.effect("entropy", "measure == 'varentropy'")),
     ("**2. Locality does not differ**", "", lambda run: run.verdict("locality")),
@@ -103,56 +101,52 @@ CLAIMS = [
     ("Precision", "0.69", lambda run: run.gate("precision")),
     ("Recall", "0.28", lambda run: run.gate("recall")),
     ("**5. Patching lowers entropy beyond controls**", "", lambda run: run.verdict("patching")),
-    ("Change in nats at block 19", "−0.091", lambda run: change(run.patch(19))),
-    ("Spearman ρ; Wilcoxon p", "−1.00; 0.165", lambda run: slopes(run.patch(19))),
+    ("Change in nats", "−0.091", lambda run: change(run.patch())),
+    ("Spearman ρ; Wilcoxon p", "−1.00; 0.165", lambda run: slopes(run.patch())),
 ]
 
 
-def show(header, rows):
-    for cells in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(cells) + " |")
-    print()
+def runs_of(results, models, questions):
+    return [Run(results / f"{model}-{questions}.json") for model in models]
 
 
-def main():
-    runs = {name: [Run(size, questions) for size in SIZES] for questions, name in SETS.items()}
-    show(
-        ["", "The paper", "Questions", *SIZES],
-        [
-            [label * (name == "TriviaQA"), paper * (name == "TriviaQA"), name, *map(cell, runs[name])]
-            for label, paper, cell in CLAIMS
-            for name in runs
-        ],
-    )
-
-    facts, rows = runs["built-in"], []
-    for layer in (19, 20):
-        for condition in facts[0].table("patching", "tests")["condition"].unique():
-            rows.append([str(layer), f"`{condition}`", *(change(run.patch(layer, condition)) for run in facts)])
-        beyond = (run.patch(layer, "matched_unknown_donor") for run in facts)
-        cells = (f"{with_interval(t, 'beyond')}, {t['pairs']:.0f} pairs" for t in beyond)
-        rows.append([str(layer), "Known minus matched donor", *cells])
-        wins = (with_interval(run.patch(layer), "donor_wins") for run in facts)
-        rows.append([str(layer), "Share with the donor's top token", *wins])
-    show(["Block", "Condition", *SIZES], rows)
-
-    show(
-        ["Best block", "Site", *SIZES],
-        [
-            [label, f"`{kind}`", *(cell(run, kind) for run in runs["TriviaQA"])]
-            for label, cell in {"Probe AUROC": Run.best_probe, "Variance r": Run.best_variance}.items()
-            for kind in ("attn_out", "mlp_out", "resid_post")
-        ],
-    )
-
+def claims(results, models):
+    runs = {name: runs_of(results, models, questions) for questions, name in SETS.items()}
     rows = []
-    for size in SIZES:
-        for name, sweep in pd.read_csv(RESULTS / f"{size}-second_prompt.csv").groupby("name"):
+    for label, paper, cell in CLAIMS:
+        for name, own in runs.items():
+            heading = [label, paper] if name == "TriviaQA" else ["", ""]
+            rows.append([*heading, name, *map(cell, own)])
+    return table(["", "The paper", "Questions", *models], rows)
+
+
+def patching(results, models):
+    runs = runs_of(results, models, "facts")
+    conditions = runs[0].table("patching", "tests")["condition"].unique()
+    rows = [["Block", *(str(run.patched_block) for run in runs)]]
+    rows += [[f"`{condition}`", *(change(run.patch(condition)) for run in runs)] for condition in conditions]
+    matched = [run.patch("matched_unknown_donor") for run in runs]
+    rows.append(["Known minus matched donor", *(with_interval(test, "beyond") for test in matched)])
+    rows.append(["Pairs with a matched donor", *(f"{test['pairs']:.0f}" for test in matched)])
+    rows.append(["Share with the donor's top token", *(with_interval(run.patch(), "donor_wins") for run in runs)])
+    return table(["", *models], rows)
+
+
+def sites(results, models):
+    runs = runs_of(results, models, "facts")
+    rows = [
+        [label, f"`{kind}`", *(cell(run, kind) for run in runs)]
+        for label, cell in {"Probe AUROC": Run.best_probe, "Variance r": Run.best_variance}.items()
+        for kind in ("attn_out", "mlp_out", "resid_post")
+    ]
+    return table(["Best block", "Site", *models], rows)
+
+
+def second_prompt(results, models):
+    rows = []
+    for model in models:
+        for name, sweep in pd.read_csv(results / f"{model}-second_prompt.csv").groupby("name"):
             accuracy, entropy_r = sweep.iloc[0][["accuracy", "entropy_r"]]
             locus = blocks_in_words(sweep.loc[sweep["passes"], "layer"].astype(int))
-            rows.append([size, name, f"{accuracy:.0%}", f"{entropy_r:.2f}", locus, strongest_block(sweep)])
-    show(["Model", "Prompt", "Right", "Entropy r", "Locus", "Peak block: r"], rows)
-
-
-if __name__ == "__main__":
-    main()
+            rows.append([model, name, f"{accuracy:.0%}", signed(entropy_r), locus, strongest_block(sweep)])
+    return table(["Model", "Prompt", "Right", "Entropy r", "Locus", "Peak block: r"], rows)
