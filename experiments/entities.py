@@ -150,16 +150,27 @@ def beside_random(statistic, n_questions):
 def edges(study):
     """Which inputs of later heads and MLPs carry the direction's effect on entropy?
 
-    Attribution on half of the pairs chooses the edges, and exact patching on the other half tests them.
+    Attribution on half of the pairs chooses the edges, and exact patching on the other half tests them. Patching the
+    direction itself, along all of its edges at once, gives the most that they could carry together.
     """
     pairs = ml.make_pairs(study.kinds[TRACED_KIND], n=study.sample(TRACED_PAIRS), equal_length=True)
     choosing, testing, site = pairs[::2], pairs[1::2], study.site(TRACED_KIND)
-    estimated = ml.trace_edges(study.model, choosing, senders=[site], metric="entropy")
-    largest = estimated.cells.sort_values("recovered", key=abs, ascending=False).head(EDGES)
-    tested = ml.trace_edges(
-        study.model, testing, senders=[site], receivers=list(largest.receiver), method="patch", metric="entropy"
-    )
-    return {"finding": tested.finding, "pairs": len(testing), "block": site.layer, "gap": asdict(tested.gap)}
+    estimated = ml.trace_edges(study.model, choosing, senders=[site], check=0)
+    receivers = [edge.receiver for edge in estimated.top(EDGES, either_way=True)]
+    tested = ml.trace_edges(study.model, testing, senders=[site], receivers=receivers, method="patch")
+    shares = ["recovered", "low", "high", "significant"]
+    wholes = {
+        name: ml.trace(study.model, testing, component, layers=[site.layer], positions="subject").cells[shares].iloc[0]
+        for name, component in {"direction": site.component, "residual": "resid_post"}.items()
+    }
+    return {
+        "finding": tested.finding,
+        "pairs": len(testing),
+        "block": site.layer,
+        "candidates": len(estimated.cells),
+        "gap": asdict(tested.gap),
+        "edges": tested.cells[["receiver", *shares]].to_dict("list"),
+    } | {name: own.to_dict() for name, own in wholes.items()}
 
 
 def main():
