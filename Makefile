@@ -23,7 +23,8 @@ manual: .venv/ready
 	$(BIN)/mkdocs build --strict
 
 figures: demo
-	$(BIN)/python figures/make.py --run runs/demo
+	$(BIN)/python experiments/figures.py
+	$(BIN)/python experiments/stills.py runs/demo
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
