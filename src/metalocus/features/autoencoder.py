@@ -51,7 +51,7 @@ class Autoencoder:
         self.width: int = getattr(sae.cfg, "d_in", None) or self._width_by_trial()
 
         noise = np.random.default_rng(0).standard_normal((len(PROBE_SIZES), self.width), dtype=np.float32)
-        self._probe = torch.from_numpy(noise * np.float32(PROBE_SIZES)[:, None])
+        self._probe = torch.from_numpy(noise) * torch.tensor(PROBE_SIZES, device="cpu")[:, None]
         with torch.no_grad():
             activations = self._checked_activations()
             self.size = activations.shape[1]
