@@ -14,10 +14,16 @@ from metalocus.backends import load
 from metalocus.study import run
 from tests.grading.test_judge import Endpoint
 from tests.manual.examples import DOCS, examples_of, run_page
+from tests.views.browser import needs_chromium
 
 PAGES = sorted(page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md"))
 SET_UP_OF_THE_DOCSTRINGS = "reference/api.md"  # tests/test_examples.py runs it
 WITH_EXAMPLES = [page for page in PAGES if any(example.runs for example in examples_of(DOCS / page))]
+
+
+def as_a_case(page):
+    saves_a_picture = any(re.search(r'\.(pdf|svg|png)"', example.text) for example in examples_of(DOCS / page))
+    return pytest.param(page, marks=[needs_chromium] * saves_a_picture)
 
 
 @pytest.fixture(scope="module")
@@ -46,10 +52,19 @@ def judge():
 
 @pytest.mark.filterwarnings("ignore::metalocus.MetalocusWarning")
 @pytest.mark.usefixtures("_each_model_is_loaded_once")
-@pytest.mark.parametrize("page", [page for page in WITH_EXAMPLES if page != SET_UP_OF_THE_DOCSTRINGS])
+@pytest.mark.parametrize("page", [as_a_case(page) for page in WITH_EXAMPLES if page != SET_UP_OF_THE_DOCSTRINGS])
 def test_the_examples_run(page, judge, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(DOCS / page, {"http://127.0.0.1:8080/v1": judge.url})
+
+
+def test_the_tutorial_and_every_guide_have_an_example_that_runs():
+    assert {"tutorial.md", *(page for page in PAGES if page.startswith("guides/"))} <= set(WITH_EXAMPLES)
+
+
+def test_the_home_page_links_to_every_other():
+    linked = re.findall(r"\]\(([\w/-]+\.md)", (DOCS / "index.md").read_text(encoding="utf-8"))
+    assert {"index.md", *linked} == set(PAGES)
 
 
 @pytest.mark.parametrize(
