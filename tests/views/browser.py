@@ -5,10 +5,11 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 needs_chromium = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="Chromium is not on PATH")
+PATIENCE = 120_000  # milliseconds
 HOSTILE = "=</script><s>&lt;<img src=x onerror=alert(1)> $x$ %{y}"
 NAMES = ("<s>real", "&lt;fake")
 # Pairs of a figure's upright texts that print over each other, and texts that leave their figure.
@@ -32,7 +33,7 @@ def opened(url, width=1280, height=800):
         page = playwright.chromium.launch(executable_path=CHROMIUM, args=quiet).new_page(
             viewport={"width": width, "height": height}
         )
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(PATIENCE)
         faults = []
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("dialog", lambda dialog: (faults.append("an injected script ran"), dialog.dismiss()))
@@ -81,3 +82,7 @@ def drag(page, plot, start, end):
     (x, y), (x0, y0), (x1, y1) = on_screen(plot, *start), *(plot.evaluate(to_pixels, at) for at in (start, end))
     page.mouse.move(x + x1 - x0, y + y1 - y0, steps=3)
     page.mouse.up()
+
+
+def wait_until_in_view(element):
+    expect(element).to_be_in_viewport(ratio=0.99, timeout=PATIENCE)

@@ -1,39 +1,26 @@
-"""Twenty results in JupyterLab, offline."""
+"""Results in JupyterLab, offline, on a laptop's screen. The tests share one notebook, which has been run."""
 
 import os
 import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import nbformat
+import pytest
 
 import metalocus as ml
-from tests.views.browser import HOSTILE, NAMES, needs_chromium, opened, wait_for_views
+from tests.views.browser import HOSTILE, NAMES, click_cell, needs_chromium, opened, wait_until_in_view
 
-IS_IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-
-
-def command(page, name):
-    page.evaluate(f"jupyterapp.commands.execute('{name}').then(() => {{}})")
+pytestmark = needs_chromium
+NOTEBOOK = "window.jupyterapp?.shell.currentWidget"
+CACHE, ENTROPY, TOKENS, ATTENTION = range(4)
 
 
-@needs_chromium
-def test_a_notebook_is_small_and_draws_after_a_reload(model, folder, tmp_path):
-    lab, questions = tmp_path, [ml.Question(f"{i} {HOSTILE}", [f"{HOSTILE}{i}"], HOSTILE) for i in range(40)]
-    ml.capture(model, questions, prompt=ml.Prompt(), max_new_tokens=2, path=lab / "cache")
-    cells = [
-        f"import metalocus as ml\nmodel = ml.load_model({str(folder('qwen2'))!r})\n"
-        f"cache = ml.Cache.open('cache').relabel([True, False] * 20, names={NAMES!r})\ncache",
-        "ml.entropy_test(cache)",
-        "ml.show_attention(model, cache.questions[0], prompt=cache.prompt)",
-        "for row in range(18):\n    display(ml.show_tokens(cache, row))",
-    ]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(
-        nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)), metadata=kernel),
-        lab / "views.ipynb",
-    )
+@contextmanager
+def jupyterlab(folder):
+    """Gives the address of a notebook in `folder`, with {} for its name."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = [
@@ -41,25 +28,123 @@ def test_a_notebook_is_small_and_draws_after_a_reload(model, folder, tmp_path):
         *("--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
-    homes = {f"JUPYTER_{name}_DIR": str(lab / name) for name in ("CONFIG", "DATA", "RUNTIME")}
-    with subprocess.Popen([sys.executable, "-m", "jupyterlab", *flags], cwd=lab, env=os.environ | homes) as server:
+    environment = os.environ | {f"JUPYTER_{name}_DIR": str(folder / name) for name in ("CONFIG", "DATA", "RUNTIME")}
+    environment.pop("TQDM_DISABLE", None)
+    with subprocess.Popen([sys.executable, "-m", "jupyterlab", *flags], cwd=folder, env=environment) as server:
         try:
-            while server.poll() is None and not list(lab.glob("RUNTIME/jpserver-*.json")):
+            while server.poll() is None and not list(folder.glob("RUNTIME/jpserver-*.json")):
                 time.sleep(0.2)
-            with opened(f"http://127.0.0.1:{port}/lab/tree/views.ipynb?token=test", height=3000) as page:
-                page.wait_for_function(IS_IDLE)
-                command(page, "notebook:run-all-cells")
-                wait_for_views(page, plots=3, head_views=1)
-                assert page.locator(".metalocus td").first.text_content() == HOSTILE
-                assert page.locator(".side b").text_content() == f"0 {HOSTILE}"
-                assert page.locator(".js-plotly-plot .main-svg").first.bounding_box()["width"] > 600
-
-                page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
-                command(page, "notebook:run-cell")  # which replaces the output that held Plotly
-                command(page, "docmanager:save")
-                page.reload()
-                wait_for_views(page, plots=3, head_views=1)
-                assert page.locator(".plot").count() == 20
-                assert (lab / "views.ipynb").stat().st_size < 20 * 2.1e6
+            yield f"http://127.0.0.1:{port}/lab/tree/{{}}.ipynb?token=test&reset"
         finally:
             server.terminate()
+
+
+def command(page, name, on=None, **arguments):
+    if on is not None:
+        page.evaluate(f"{NOTEBOOK}.content.activeCellIndex = {on}")
+    page.evaluate("([name, args]) => jupyterapp.commands.execute(name, args).then(() => {})", [name, arguments])
+
+
+def cell(page, number):
+    """Scrolled to, since JupyterLab leaves out the cells that are far from the screen."""
+    page.wait_for_function(f"{NOTEBOOK}?.content?.widgets?.length > {number}")
+    page.evaluate(f"{NOTEBOOK}.content.scrollToItem({number}, 'start').catch(() => {{}})")
+    return page.locator(f".jp-NotebookPanel:visible .jp-Cell[data-windowed-list-index='{number}']")
+
+
+def wait_for_attention(output):
+    for figure in (output.locator(".plot").first, *(output.locator(".pattern").nth(side) for side in (0, 1))):
+        figure.locator(".cartesianlayer").wait_for(state="attached")
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    return tmp_path_factory.mktemp("lab")
+
+
+@pytest.fixture(scope="module")
+def page(model, folder, lab):
+    questions = [ml.Question(f"{i} {HOSTILE}", [f"{HOSTILE}{i}"], HOSTILE) for i in range(40)]
+    ml.capture(model, questions, prompt=ml.Prompt(), max_new_tokens=2, path=lab / "cache")
+    sources = [
+        f"import metalocus as ml\nmodel = ml.load_model({str(folder('qwen2'))!r})\n"
+        f"cache = ml.Cache.open('cache').relabel([True, False] * 20, names={NAMES!r})\ncache",
+        "ml.entropy_test(cache)",
+        "ml.show_tokens(cache, 0)",
+        "ml.show_attention(model, [cache.questions[0], 'Why?'], 1, prompt=cache.prompt)",
+    ]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    cells = list(map(nbformat.v4.new_code_cell, sources))
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), lab / "views.ipynb")
+    with jupyterlab(lab) as address, opened(address.format("views")) as page:
+        page.wait_for_function(f"{NOTEBOOK}?.sessionContext?.session?.kernel?.status == 'idle'")
+        command(page, "notebook:run-all-cells")
+        wait_for_attention(cell(page, ATTENTION))
+        command(page, "docmanager:save")
+        (lab / "as-run.ipynb").write_bytes((lab / "views.ipynb").read_bytes())
+        yield page
+
+
+def test_a_figure_costs_two_megabytes_and_no_output_is_a_widget(page, lab):
+    cells = nbformat.read(lab / "as-run.ipynb", 4).cells
+    assert "Loading weights: 100%" in "".join(output.get("text", "") for output in cells[CACHE].outputs)
+    assert "jupyter.widget" not in nbformat.writes(nbformat.v4.new_notebook(cells=cells))
+    sizes = [len(cells[number].outputs[-1].data["text/html"]) for number in (CACHE, ENTROPY, ATTENTION)]
+    assert sizes == pytest.approx([0, 2e6, 2.5e6], abs=2e5)
+
+
+def test_a_click_on_a_head_brings_both_questions_patterns_into_view(page):
+    output = cell(page, ATTENTION)
+    assert output.locator(".side b").first.text_content() == f"0 {HOSTILE}"
+    click_cell(page, output.locator(".plot").first, 1, 2)
+    wait_until_in_view(output.locator(".head"))
+    assert output.locator(".head").input_value() == "1.2"
+    left, right = (side.bounding_box() for side in output.locator(".side").all())
+    assert left["y"] == right["y"]
+
+
+def test_text_and_buttons_are_dark_on_light_in_the_dark_theme(page):
+    command(page, "apputils:change-theme", theme="JupyterLab Dark")
+    page.locator("body[data-jp-theme-light=false]").wait_for()
+    output = cell(page, CACHE)
+    assert output.locator(".metalocus td").first.text_content() == HOSTILE
+    contrast = """element => {
+      const brightness = colour => colour.match(/\\d+/g).slice(0, 3).reduce((sum, part) => sum + part / 3, 0);
+      let behind = element;
+      while (getComputedStyle(behind).backgroundColor === 'rgba(0, 0, 0, 0)') behind = behind.parentElement;
+      return brightness(getComputedStyle(behind).backgroundColor) - brightness(getComputedStyle(element).color);
+    }"""
+    for part in ("button", "th", "td", "p"):
+        assert output.locator(f".metalocus {part}").first.evaluate(contrast) > 140
+
+
+def test_a_figure_draws_whatever_becomes_of_the_other_cells(page):
+    command(page, "notebook:copy-cell", on=ATTENTION)
+    command(page, "notebook:paste-cell-below")
+    wait_for_attention(cell(page, ATTENTION + 1))
+
+    command(page, "notebook:clear-cell-output", on=TOKENS)
+    command(page, "notebook:delete-cell", on=ENTROPY)
+    command(page, "docmanager:save")
+    page.reload()
+    for number in (2, 3):
+        wait_for_attention(cell(page, number))
+
+    command(page, "notebook:create-output-view", on=2)
+    wait_for_attention(page.locator(".jp-LinkedOutputView"))
+    command(page, "application:close")
+
+
+def test_a_notebook_that_is_not_trusted_shows_the_finding_and_says_what_to_do(page, lab):
+    notebook = nbformat.read(lab / "as-run.ipynb", 4)
+    notebook.cells = [notebook.cells[ENTROPY]]  # which voids its signature
+    nbformat.write(notebook, lab / "received.ipynb")
+    command(page, "docmanager:open", path="received.ipynb", kernelPreference={"shouldStart": False})
+    output = page.locator(".jp-NotebookPanel:visible .metalocus", has_text="Trust Notebook")
+    assert "entropy" in output.locator("p").first.inner_text()
+    assert output.locator(":is(button, select, svg):visible").count() == 0
+
+    page.evaluate("void jupyterapp.commands.execute('notebook:trust')")
+    page.get_by_role("button", name="Trust").last.click()
+    page.locator(".jp-NotebookPanel:visible .plot .cartesianlayer").wait_for(state="attached")
+    assert output.count() == 0
