@@ -43,6 +43,5 @@ class View:
 
     @property
     def libraries(self) -> list[str]:
-        return ["plotly"] * bool(self.charts) + ["circuitsvis"] * any(
-            chart.picker and chart.picker.has_text_view for chart in self.charts
-        )
+        has_text_view = any(chart.picker and chart.picker.has_text_view for chart in self.charts)
+        return ["plotly"] * bool(self.charts) + ["circuitsvis"] * has_text_view

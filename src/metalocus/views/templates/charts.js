@@ -61,26 +61,36 @@ async function plot(box, figure, filename) {
   // Kept from Plotly, a swipe scrolls the page and a pinch magnifies it. A tap still arrives, as a click.
   box.addEventListener("touchstart", event => event.stopPropagation(), {capture: true, passive: true});
   new ResizeObserver(() => matchMedia("print").matches || fit(widthOfBox())).observe(box);
-  addEventListener("beforeprint", () => box.isConnected && (fit(Math.min(widthOfBox(), PRINTED_WIDTH)), makeScalable(box)));
-  addEventListener("afterprint", () => box.isConnected && draw());
+  box.addEventListener("beforeprint", () => {
+    fit(box.matches(".plot") ? PRINTED_WIDTH : PRINTED_WIDTH / 2);
+    const {width, height} = box._fullLayout;
+    box.querySelectorAll(".main-svg").forEach(layer => layer.setAttribute("viewBox", `0 0 ${width} ${height}`));
+  });
+  box.addEventListener("afterprint", () => {
+    box.querySelectorAll(".main-svg").forEach(layer => layer.removeAttribute("viewBox"));
+    fit(widthOfBox());
+  });
   return () => draw();
 }
 
-function makeScalable(box) {
-  const {width, height} = box._fullLayout;
-  box.querySelectorAll(".main-svg").forEach(layer => layer.setAttribute("viewBox", `0 0 ${width} ${height}`));
-}
+// One pair of listeners serves the whole page. Listeners of each output would keep a deleted one in memory.
+window.metalocusPrinting ||= ["beforeprint", "afterprint"].map(type => addEventListener(type, () =>
+  document.querySelectorAll(".metalocus .js-plotly-plot").forEach(box => box.dispatchEvent(new Event(type)))));
 
-// Moves a hover's label into the figure, and shrinks one that is larger than the figure.
+// Moves a hover's label into the visible part of its figure, and shrinks one that is larger than that.
 function fitHover(box) {
-  const layer = box.querySelector(".hoverlayer"), {width, height} = box._fullLayout, label = layer.getBBox();
-  const scale = Math.min(1, width / label.width, height / label.height);
-  const shift = (start, size, room) => Math.max(0, Math.min(start, room - scale * size)) - scale * start;
-  layer.setAttribute("transform", `translate(${shift(label.x, label.width, width)} ${shift(label.y, label.height, height)}) scale(${scale})`);
+  const layer = box.querySelector(".hoverlayer"), label = layer.getBBox();
+  const seen = {x: box.scrollLeft, y: 0, width: box.clientWidth, height: box._fullLayout.height};
+  const scale = Math.min(1, seen.width / label.width, seen.height / label.height);
+  function shift(start, size) {
+    const furthest = seen[start] + seen[size] - scale * label[size];
+    return Math.max(seen[start], Math.min(label[start], furthest)) - scale * label[start];
+  }
+  layer.setAttribute("transform", `translate(${shift("x", "width")} ${shift("y", "height")}) scale(${scale})`);
 }
 
 async function heads(root, box, {heads, names, sides}) {
-  const choice = root.querySelector(".head"), places = root.querySelectorAll(".pattern");
+  const choice = root.querySelector(".head"), absent = root.querySelector(".absent"), places = root.querySelectorAll(".pattern");
   const chosen = () => heads.indexOf(choice.value);
   const weights = await Promise.all(sides.map(async side => new Uint8Array(await inflated(side.packed).arrayBuffer())));
   function patternOf(side, head) {
@@ -95,7 +105,7 @@ async function heads(root, box, {heads, names, sides}) {
     return plot(places[side], figure, () => `attention-${names[chosen()]}-${side + 1}`);
   });
   function open() {
-    root.querySelector(".absent").textContent = "";
+    absent.textContent = "";
     redraws.forEach(async redraw => (await redraw)());
   }
   choice.addEventListener("change", open);
@@ -104,15 +114,20 @@ async function heads(root, box, {heads, names, sides}) {
   box.on("plotly_doubleclick", () => clearTimeout(scrolling));
   box.on("plotly_click", ({points: [{customdata: head}]}) => {
     if (!head) return;
-    if (!heads.includes(head)) return root.querySelector(".absent").textContent = `The attention of L${head.replace(".", "H")} was not kept.`;
-    choice.value = head;
-    open();
+    if (heads.includes(head)) {
+      choice.value = head;
+      open();
+    } else {
+      absent.textContent = `The attention of L${head.replace(".", "H")} was not kept.`;
+    }
     // The page holds still until it is clear that this click does not begin a double-click.
     scrolling = setTimeout(() => root.scrollIntoView({block: "nearest", behavior: "smooth"}), DOUBLE_CLICK);
   });
 
   root.parentElement.querySelectorAll(".circuits-vis").forEach(async (view, side) => {
     const vis = await library("circuitsvis"), attention = heads.map((_, head) => patternOf(side, head));
+    // circuitsvis looks its element up in the document, and a notebook takes cells out while they are far from the screen.
+    await new Promise(attached => new ResizeObserver(() => view.clientWidth && attached()).observe(view));
     view.id = `text-${Math.random().toString(36).slice(2)}`;
     vis.render(view.id, vis.AttentionPatterns, {attention, tokens: sides[side].tokens, headLabels: names});
   });
