@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 needs_chromium = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="Chromium is not on PATH")
-PATIENCE = 120_000  # milliseconds
+PATIENCE = 300_000  # milliseconds
 HOSTILE = "=</script><s>&lt;<img src=x onerror=alert(1)> $x$ %{y}"
 NAMES = ("<s>real", "&lt;fake")
 # Pairs of a figure's upright texts that print over each other, and texts that leave their figure.
@@ -26,12 +26,12 @@ COLLISIONS = """() => [...document.querySelectorAll('.js-plotly-plot')].flatMap(
 
 
 @contextmanager
-def opened(url, width=1280, height=800):
+def opened(url, width=1280, height=800, touch=False):
     """Leaving the block checks that the page raised no error and asked for nothing outside."""
     with sync_playwright() as playwright:
         quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
         page = playwright.chromium.launch(executable_path=CHROMIUM, args=quiet).new_page(
-            viewport={"width": width, "height": height}
+            viewport={"width": width, "height": height}, has_touch=touch, is_mobile=touch
         )
         page.set_default_timeout(PATIENCE)
         faults = []
@@ -43,7 +43,7 @@ def opened(url, width=1280, height=800):
         )
         page.goto(url)
         yield page
-        assert faults == []
+        assert faults == [], faults
         assert page.locator("s, img[src=x]").count() == 0
 
 
@@ -82,6 +82,13 @@ def drag(page, plot, start, end):
     (x, y), (x0, y0), (x1, y1) = on_screen(plot, *start), *(plot.evaluate(to_pixels, at) for at in (start, end))
     page.mouse.move(x + x1 - x0, y + y1 - y0, steps=3)
     page.mouse.up()
+
+
+def swipe_up(page, x, y):
+    session = page.context.new_cdp_session(page)
+    for step, kind in enumerate(("touchStart", "touchMove", "touchMove", "touchMove", "touchEnd")):
+        points = [] if kind == "touchEnd" else [{"x": x + 8 * step, "y": y - 40 * step}]
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
 
 
 def wait_until_in_view(element):

@@ -41,7 +41,7 @@ def jupyterlab(folder):
 
 def command(page, name, on=None, **arguments):
     if on is not None:
-        page.evaluate(f"{NOTEBOOK}.content.activeCellIndex = {on}")
+        page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {on}")
     page.evaluate("([name, args]) => jupyterapp.commands.execute(name, args).then(() => {})", [name, arguments])
 
 
@@ -49,7 +49,7 @@ def cell(page, number):
     """Scrolled to, since JupyterLab leaves out the cells that are far from the screen."""
     page.wait_for_function(f"{NOTEBOOK}?.content?.widgets?.length > {number}")
     page.evaluate(f"{NOTEBOOK}.content.scrollToItem({number}, 'start').catch(() => {{}})")
-    return page.locator(f".jp-NotebookPanel:visible .jp-Cell[data-windowed-list-index='{number}']")
+    return page.locator(f".jp-Cell[data-windowed-list-index='{number}']")
 
 
 def wait_for_attention(output):
@@ -105,7 +105,7 @@ def test_a_click_on_a_head_brings_both_questions_patterns_into_view(page):
 
 def test_text_and_buttons_are_dark_on_light_in_the_dark_theme(page):
     command(page, "apputils:change-theme", theme="JupyterLab Dark")
-    page.locator("body[data-jp-theme-light=false]").wait_for()
+    page.locator("body[data-jp-theme-light=false]").wait_for(state="attached")
     output = cell(page, CACHE)
     assert output.locator(".metalocus td").first.text_content() == HOSTILE
     contrast = """element => {
@@ -140,11 +140,12 @@ def test_a_notebook_that_is_not_trusted_shows_the_finding_and_says_what_to_do(pa
     notebook.cells = [notebook.cells[ENTROPY]]  # which voids its signature
     nbformat.write(notebook, lab / "received.ipynb")
     command(page, "docmanager:open", path="received.ipynb", kernelPreference={"shouldStart": False})
-    output = page.locator(".jp-NotebookPanel:visible .metalocus", has_text="Trust Notebook")
+    output = page.get_by_role("tabpanel", name="received.ipynb").locator(".metalocus")
+    output.get_by_text("Trust Notebook").wait_for()
     assert "entropy" in output.locator("p").first.inner_text()
     assert output.locator(":is(button, select, svg):visible").count() == 0
 
     page.evaluate("void jupyterapp.commands.execute('notebook:trust')")
     page.get_by_role("button", name="Trust").last.click()
-    page.locator(".jp-NotebookPanel:visible .plot .cartesianlayer").wait_for(state="attached")
-    assert output.count() == 0
+    output.locator(".cartesianlayer").wait_for(state="attached")
+    assert "Trust Notebook" not in output.inner_text()

@@ -12,7 +12,19 @@ from metalocus.study.experiments import observe
 from metalocus.study.replay import Replay
 from metalocus.study.report import Study
 from tests import synthetic
-from tests.views.browser import COLLISIONS, HOSTILE, NAMES, click_cell, needs_chromium, opened, wait_for_views
+from tests.views.browser import (
+    COLLISIONS,
+    HOSTILE,
+    NAMES,
+    click_cell,
+    drag,
+    needs_chromium,
+    on_screen,
+    opened,
+    swipe_up,
+    wait_for_views,
+    wait_until_in_view,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::metalocus.MetalocusWarning")
 
@@ -44,11 +56,23 @@ def downloaded(page, name):
         return list(csv.DictReader(file))
 
 
+def is_inside(inner, outer):
+    return all(
+        outer[start] - 1 <= inner[start] and inner[start] + inner[size] <= outer[start] + outer[size] + 1
+        for start, size in (("x", "width"), ("y", "height"))
+    )
+
+
 @needs_chromium
-def test_figures_fit_a_laptop_and_a_phone_and_open_heads(report):
-    with opened(report.as_uri()) as page:
+class TestOnALaptop:
+    @pytest.fixture(scope="class")
+    def page(self, report):
+        with opened(report.as_uri(), height=720) as page:
+            wait_for_views(page, 11, head_views=6)
+            yield page
+
+    def test_figures_fit_and_have_names_of_their_own(self, page):
         plots = page.locator(".plot")
-        wait_for_views(page, plots.count(), head_views=6)
         assert plots.count() == 11
         assert page.evaluate(COLLISIONS) == []
         names = plots.evaluate_all("plots => plots.map(plot => plot._context.toImageButtonOptions.filename)")
@@ -58,19 +82,96 @@ def test_figures_fit_a_laptop_and_a_phone_and_open_heads(report):
         assert not re.search("known|_", " ".join(legends))
         assert [side[:9] for side in page.locator(".side b").all_text_contents()[:2]] == ["<s>real: ", "&lt;fake:"]
 
-        for number in (1, -1):  # the map of locality, and the trace of heads
-            chart = plots.nth(number).locator("..")
-            assert chart.locator(".head option").count() == 12
-            for head, block in ((3, 1), (0, 2)):
-                click_cell(page, plots.nth(number), head, block)
-                assert chart.locator(".head").input_value() == f"{block}.{head}"
-                page.wait_for_timeout(600)
+    @pytest.mark.parametrize("name", ["head-locality", "trace-head"])
+    def test_a_click_on_a_head_brings_its_patterns_into_view_side_by_side(self, page, name):
+        chart = page.locator(f"[data-chart][data-name={name}]")
+        click_cell(page, chart.locator(".plot"), 3, 1)
+        wait_until_in_view(chart.locator(".head"))
+        wait_until_in_view(chart.locator(".pattern .xaxislayer-above").first)
+        assert chart.locator(".pattern .annotation-text").all_text_contents() == ["L1H3"] * 2
+        left, right = chart.locator(".side").evaluate_all("sides => sides.map(side => side.offsetTop)")
+        assert left == right
 
-        page.set_viewport_size({"width": 390, "height": 800})
-        fits = "plot => plot._fullLayout.width <= Math.max(390, plot.layout.meta.narrowest)"  # a wider one scrolls
-        page.wait_for_function(f"[...document.querySelectorAll('.plot')].every({fits})")
+    def test_the_section_on_attention_shows_any_head_and_saves_it(self, page):
+        chart = page.locator("[data-chart][data-name=attention]")
+        assert chart.locator(".head option").count() == 12
+        chart.locator(".head").select_option(label="L2H1")
+        with page.expect_download() as download:
+            chart.locator(".pattern").last.get_by_role("button", name="Download").click()
+        assert download.value.suggested_filename == "attention-L2H1-2.svg"
+        assert "L2H1" in download.value.path().read_text(encoding="utf-8")
+
+    def test_a_double_click_undoes_a_zoom_every_time(self, page):
+        plot = page.locator("[data-name=head-locality] .plot")
+        ranges = "plot => JSON.stringify([plot._fullLayout.xaxis.range, plot._fullLayout.yaxis.range])"
+        whole = plot.evaluate(ranges)
+        for width in (1100, 1280):
+            drag(page, plot, (0, 0), (2, 1))
+            page.wait_for_function(f"plot => ({ranges})(plot) != '{whole}'", arg=plot.element_handle())
+            page.set_viewport_size({"width": width, "height": 720})
+            page.wait_for_function("plot => plot.layout.width == plot.clientWidth", arg=plot.element_handle())
+            page.mouse.dblclick(*on_screen(plot, 1, 0.5))
+            page.wait_for_function(f"plot => ({ranges})(plot) == '{whole}'", arg=plot.element_handle())
+
+    def test_a_token_shows_its_numbers_by_keyboard(self, page):
+        page.locator("#rows tr").first.press("Enter")
+        page.keyboard.press("Tab")
+        page.keyboard.press("ArrowRight")
+        assert page.text_content(".tip") == page.locator(".opened span").first.get_attribute("title")
+
+    def test_printed_figures_fit_the_paper(self, page):
+        page.emulate_media(media="print")
+        page.evaluate("dispatchEvent(new Event('beforeprint'))")
+        page.set_viewport_size({"width": 700, "height": 1000})  # A4, less its margins
+        titles = page.locator(".js-plotly-plot :is(.annotation-text, .cbaxis, .xaxislayer-above)")
+        assert max(titles.evaluate_all("parts => parts.map(part => part.getBoundingClientRect().right)")) <= 700
+        assert min(page.locator(".plot").evaluate_all("plots => plots.map(plot => plot.offsetHeight)")) > 100
+        assert page.evaluate(COLLISIONS) == []
+
+
+@needs_chromium
+class TestOnAPhone:
+    SCREEN = {"x": 0, "y": 0, "width": 390, "height": 800}  # noqa: RUF012
+
+    @pytest.fixture(scope="class")
+    def page(self, report):
+        with opened(report.as_uri(), width=390, touch=True) as page:
+            wait_for_views(page, 11)
+            yield page
+
+    def test_figures_fit_below_their_toolbars(self, page):
         assert page.evaluate(COLLISIONS) == []
         assert page.evaluate("document.documentElement.scrollWidth") == 390
+        for plot in page.locator(".plot").all():
+            toolbar, drawing = plot.locator(".modebar").bounding_box(), plot.locator(".main-svg").first.bounding_box()
+            assert is_inside(toolbar, plot.bounding_box())
+            assert toolbar["y"] + toolbar["height"] <= drawing["y"] + 1
+
+    def test_a_tap_shows_a_whole_tooltip(self, page):
+        plot = page.locator(".plot").first
+        point = plot.locator(".scatterlayer .point").first
+        point.scroll_into_view_if_needed()
+        place = point.bounding_box()
+        page.touchscreen.tap(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
+        tooltip = plot.locator(".hovertext")
+        assert "Zürich" in tooltip.text_content()
+        assert is_inside(tooltip.bounding_box(), plot.bounding_box())
+
+    def test_a_question_shows_its_answers_and_a_tap_its_tokens_numbers(self, page, cache):
+        row = page.locator("#rows tr").first
+        row.tap()
+        assert all(is_inside(cell.bounding_box(), self.SCREEN) for cell in row.locator("td").all())
+        page.locator(".opened span").last.tap()
+        entropy = re.search(r"entropy ([\d.]+)", page.text_content(".tip"))[1]
+        assert float(entropy) == pytest.approx(cache.tokens.query("row == 0").entropy.iloc[-1], abs=0.01)
+        assert is_inside(page.locator(".tip").bounding_box(), self.SCREEN)
+
+    def test_a_swipe_over_a_figure_scrolls_the_page(self, page):
+        plot = page.locator("[data-name=head-locality] .plot")
+        start, before = on_screen(plot, 1, 0), page.evaluate("scrollY")
+        swipe_up(page, *start)
+        page.wait_for_function(f"scrollY > {before + 50}")
+        assert plot.evaluate("plot => plot._fullLayout.yaxis.range") == [-0.5, 2.5]
 
 
 @needs_chromium
@@ -87,6 +188,9 @@ def test_the_questions_sort_search_open_and_download(report, cache):
         page.get_by_role("button", name="Entropy (nats)").click()
         assert cells.first.text_content() == str(wrong.index[-1])
 
+        for search in ("3", "row 3", "#3"):  # other rows hold a 3 in their text
+            page.fill("#search", search)
+            assert cells.first.text_content() == "3"
         page.fill("#search", "  ZURICH   17 ")
         assert cells.all_text_contents()[:6] == ["17", frame.question[17], HOSTILE, HOSTILE, f"{HOSTILE}17", NAMES[1]]
         cells.first.click()

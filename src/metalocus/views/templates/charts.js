@@ -50,13 +50,17 @@ async function plot(box, figure, filename) {
   const camera = {name: "Download plot as SVG", icon: Plotly.Icons.camera, click: save};
   const zoomButtons = ["zoom2d", "pan2d", {name: "Undo the zoom", icon: Plotly.Icons.home, click: unzoom}];
   const config = () => ({
-    displaylogo: false, typesetMath: false, showTips: false, doubleClick: false, doubleClickDelay: DOUBLE_CLICK,
+    displaylogo: false, typesetMath: false, showTips: false, doubleClick: false,
     displayModeBar: true, modeBarButtons: [[camera, ...matchMedia("(any-pointer: fine)").matches ? zoomButtons : []]],
     toImageButtonOptions: {filename: filename()},
   });
 
   await new Promise(drawn => drawInTurn(box, () => draw().then(drawn)));
-  box.on("plotly_doubleclick", unzoom);
+  onDoubleClick(box, event => {
+    event.stopPropagation();  // or Plotly would begin a drag
+    event.preventDefault();
+    unzoom();
+  });
   box.on("plotly_hover", () => fitHover(box));
   // Kept from Plotly, a swipe scrolls the page and a pinch magnifies it. A tap still arrives, as a click.
   box.addEventListener("touchstart", event => event.stopPropagation(), {capture: true, passive: true});
@@ -71,6 +75,11 @@ async function plot(box, figure, filename) {
     fit(widthOfBox());
   });
   return () => draw();
+}
+
+// By the browser's count of clicks. Plotly times them itself, and misses a double-click when the page is busy.
+function onDoubleClick(box, act) {
+  box.addEventListener("mousedown", event => event.detail === 2 && event.target.matches(".drag") && act(event), {capture: true});
 }
 
 // One pair of listeners serves the whole page. Listeners of each output would keep a deleted one in memory.
@@ -111,7 +120,7 @@ async function heads(root, box, {heads, names, sides}) {
   choice.addEventListener("change", open);
 
   let scrolling;
-  box.on("plotly_doubleclick", () => clearTimeout(scrolling));
+  onDoubleClick(box, () => clearTimeout(scrolling));
   box.on("plotly_click", ({points: [{customdata: head}]}) => {
     if (!head) return;
     if (heads.includes(head)) {
