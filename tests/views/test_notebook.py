@@ -71,7 +71,7 @@ def page(model, folder, lab):
         f"cache = ml.Cache.open('cache').relabel([True, False] * 20, names={NAMES!r})\ncache",
         "ml.entropy_test(cache)",
         "ml.show_tokens(cache, 0)",
-        "ml.show_attention(model, [cache.questions[0], 'Why?'], 1, prompt=cache.prompt)",
+        "ml.show_attention(model, ['<s>Who?', 'Why is it?'], 1, prompt=cache.prompt)",
     ]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     cells = list(map(nbformat.v4.new_code_cell, sources))
@@ -95,7 +95,7 @@ def test_a_figure_costs_two_megabytes_and_no_output_is_a_widget(page, lab):
 
 def test_a_click_on_a_head_brings_both_questions_patterns_into_view(page):
     output = cell(page, ATTENTION)
-    assert output.locator(".side b").first.text_content() == f"0 {HOSTILE}"
+    assert output.locator(".side b").first.text_content() == "<s>Who?"
     click_cell(page, output.locator(".plot").first, 1, 2)
     wait_until_in_view(output.locator(".head"))
     assert output.locator(".head").input_value() == "1.2"
@@ -139,7 +139,7 @@ def test_a_notebook_that_is_not_trusted_shows_the_finding_and_says_what_to_do(pa
     notebook = nbformat.read(lab / "as-run.ipynb", 4)
     notebook.cells = [notebook.cells[ENTROPY]]  # which voids its signature
     nbformat.write(notebook, lab / "received.ipynb")
-    command(page, "docmanager:open", path="received.ipynb", kernelPreference={"shouldStart": False})
+    command(page, "docmanager:open", path="received.ipynb")
     output = page.get_by_role("tabpanel", name="received.ipynb").locator(".metalocus")
     output.get_by_text("Trust Notebook").wait_for()
     assert "entropy" in output.locator("p").first.inner_text()

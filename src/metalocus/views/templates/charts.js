@@ -1,6 +1,7 @@
 // Figures, and the attention patterns that a click on a head opens.
 const DOUBLE_CLICK = 450;  // milliseconds
 const PRINTED_WIDTH = 840;  // pixels, which views.css then scales to the paper
+const SMALL_LABELS = 0.8;  // of their usual size
 
 // One figure at a time, those on the screen first, so that the page answers while it draws.
 const waiting = new Map();
@@ -107,9 +108,15 @@ async function heads(root, box, {heads, names, sides}) {
     return tokens.map((_, row) => tokens.map((_, key) => (weights[side][(head * n + row) * n + key] / 255) ** 2));
   }
   const redraws = sides.map(({figure: {data: [cells], layout}}, side) => {
+    // Two patterns stand side by side as long as smaller labels let both be seen whole.
+    const tickfont = {size: SMALL_LABELS * (layout.xaxis.tickfont?.size ?? layout.font.size)}, {narrowest} = layout.meta;
+    const narrow = {...layout, xaxis: {...layout.xaxis, tickfont}, yaxis: {...layout.yaxis, tickfont}};
+    narrow.meta = {narrowest: Math.ceil(SMALL_LABELS * narrowest)};
+    layout.meta.least_width = narrowest;
+    places[side].parentElement.style.setProperty("--narrowest", `${narrow.meta.narrowest}px`);
     function figure() {
       layout.annotations[0].text = names[chosen()];
-      return {data: [{...cells, z: patternOf(side, chosen())}], layout, stacked: layout};
+      return {data: [{...cells, z: patternOf(side, chosen())}], layout, stacked: narrow};
     }
     return plot(places[side], figure, () => `attention-${names[chosen()]}-${side + 1}`);
   });
