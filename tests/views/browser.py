@@ -91,5 +91,5 @@ def swipe_up(page, x, y):
         session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
 
 
-def wait_until_in_view(element):
-    expect(element).to_be_in_viewport(ratio=0.99, timeout=PATIENCE)
+def wait_until_in_view(element, share=0.99):
+    expect(element).to_be_in_viewport(ratio=share, timeout=PATIENCE)

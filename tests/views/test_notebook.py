@@ -97,7 +97,7 @@ def test_a_click_on_a_head_brings_both_questions_patterns_into_view(page):
     output = cell(page, ATTENTION)
     assert output.locator(".side b").first.text_content() == "<s>Who?"
     click_cell(page, output.locator(".plot").first, 1, 2)
-    wait_until_in_view(output.locator(".head"))
+    wait_until_in_view(output.locator(".heads"))
     assert output.locator(".head").input_value() == "1.2"
     left, right = (side.bounding_box() for side in output.locator(".side").all())
     assert left["y"] == right["y"]

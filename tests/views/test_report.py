@@ -86,8 +86,8 @@ class TestOnALaptop:
     def test_a_click_on_a_head_brings_its_patterns_into_view_side_by_side(self, page, name):
         chart = page.locator(f"[data-chart][data-name={name}]")
         click_cell(page, chart.locator(".plot"), 3, 1)
-        wait_until_in_view(chart.locator(".head"))
-        wait_until_in_view(chart.locator(".pattern .xaxislayer-above").first)
+        heads = chart.locator(".heads")
+        wait_until_in_view(heads, share=min(0.99, 690 / heads.bounding_box()["height"]))  # as much as the screen holds
         assert chart.locator(".pattern .annotation-text").all_text_contents() == ["L1H3"] * 2
         left, right = chart.locator(".side").evaluate_all("sides => sides.map(side => side.offsetTop)")
         assert left == right

@@ -27,7 +27,7 @@ async function questionTable(packed, darkest) {
         cell.dataset.heading = heading.textContent;
       });
       line.onclick = () => getSelection().isCollapsed && toggle(line, row);
-      line.onkeydown = event => event.key === "Enter" && toggle(line, row);
+      line.addEventListener("keydown", event => event.key === "Enter" && toggle(line, row));
     }
     const orders = {1: "ascending", "-1": "descending"};
     headings.forEach((heading, at) => heading.ariaSort = at === state.column ? orders[state.order] : "none");
