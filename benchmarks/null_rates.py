@@ -28,6 +28,12 @@ def strong_rival(seeds):
         yield name, [{"probes": sweep.frame.passes.any()} for sweep in sweeps]
 
 
+def features(seeds):
+    for kind, effect in [("plain", 0), ("categories", 0), ("rewordings", 0), ("prompt length", 0), ("plain", 1.5)]:
+        name = f"{kind}, planted" if effect else kind
+        yield name, [worlds.feature_claims(worlds.observed(kind, seed, effect=effect), seed) for seed in seeds]
+
+
 def levels(seeds):
     """The entropy test's own level, more exactly: 100 draws of entropy for each draw of labels and rivals."""
     for kind in ("plain", "categories", *worlds.RIVALS):
@@ -53,7 +59,8 @@ def certificates(seeds):
 
 
 def main():
-    parts = {part.__name__: part for part in (observations, strong_rival, levels, interventions, certificates)}
+    every_part = observations, strong_rival, features, levels, interventions, certificates
+    parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=200)
     parser.add_argument("--only", choices=parts)

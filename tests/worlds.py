@@ -15,6 +15,7 @@ from metalocus.cache.shard import Shard
 from metalocus.intervene import patch_result, steer
 from metalocus.study import verdicts
 from tests import synthetic
+from tests.dictionaries import Bare
 
 WORDINGS = (
     "What is the capital of Land{}?",
@@ -111,6 +112,16 @@ def observed_claims(cache, seed):
         "abstention": _claims(gate, "beats chance|takes accuracy|(raises|lowers) accuracy", verdicts._abstention),
         "compare": _claims(ml.compare({"one": calibration, "other": test}, seed=seed), "differs between|differs at"),
     }
+
+
+def feature_claims(cache, seed, **options):
+    """Whether a sweep names one of 512 sparse features, and whether it names one of the stream's own axes."""
+    hook, axes = "blocks.1.hook_resid_post", np.eye(MADE.d_model)
+    sparse = ml.Features(Bare(hook, MADE.d_model, size=512, k=32))
+    kinds = {"features": sparse, "directions": ml.Features(axes, "resid_post", 1)}
+    with warnings.catch_warnings(action="ignore", category=ml.MetalocusWarning):  # random weights reconstruct poorly
+        sweeps = {name: ml.feature_sweep(cache, each, seed=seed, **options) for name, each in kinds.items()}
+    return {name: _claims(sweep, "is more active") for name, sweep in sweeps.items()}
 
 
 def entropy_claims(kind, seed, draws, n=240):

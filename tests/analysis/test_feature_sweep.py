@@ -9,7 +9,7 @@ import torch
 
 import metalocus as ml
 from metalocus.features import features as features_module
-from tests import synthetic
+from tests import synthetic, worlds
 
 WIDTH, HOOK = 16, "blocks.2.hook_resid_post"
 MADE = synthetic.manifest(n_layers=3, d_model=WIDTH)
@@ -42,15 +42,6 @@ def planted(known, shifts, categories=None, position="prompt", **options):
 
     names = None if categories is None else [f"kind {category}" for category in categories]
     return synthetic.cache(known, categories=names, made=MADE, edit=edit, **options)
-
-
-def null_cache(seed, confound, n=160):
-    """The labels and the states both follow the `confound`, and nothing else ties them."""
-    rng = np.random.default_rng([seed, 1])
-    categories, lengths = np.arange(n) % 4, rng.integers(8, 14, n)
-    cause = {"nothing": np.zeros(n), "category": categories - 1.5, "length": 0.6 * (lengths - 10.5)}[confound]
-    known = rng.random(n) < 0.5 + 0.2 * cause
-    return planted(known, {number: rng.normal() * cause for number in range(8)}, categories, seed=seed, lengths=lengths)
 
 
 KNOWN, CATEGORIES = synthetic.labels(360), np.arange(360) % 3
@@ -114,20 +105,18 @@ def test_a_feature_that_fails_in_one_category_is_said_to():
     assert "not seen in every category" in found.finding
 
 
-@pytest.mark.parametrize("confound", ["nothing", "category", "length"])
-def test_null_data_seldom_give_a_claim(confound):
-    sweeps = [ml.feature_sweep(null_cache(seed, confound), (AXES, DIRECTIONS)[seed % 2]) for seed in range(20)]
-    claims = [not found.finding.startswith("No ") for found in sweeps]
-    assert claims == [found.frame.passes.any() for found in sweeps]
-    assert sum(claims) <= 2
+def test_null_data_seldom_give_a_claim():
+    """benchmarks/null_rates.py runs many more seeds."""
+    claims = [worlds.feature_claims(worlds.observed(kind, seed), seed) for kind in worlds.NULLS for seed in range(3)]
+    assert sum(sum(own.values()) for own in claims) <= 2  # of 42
 
 
 def test_pooling_the_categories_does_claim_a_feature_of_topics():
-    assert ml.feature_sweep(null_cache(0, "category", n=600), AXES, by_category=False).frame.passes.any()
+    assert all(worlds.feature_claims(worlds.observed("categories", 0), 0, by_category=False).values())
 
 
 def test_repeats_stay_in_one_half_and_count_once():
-    once = null_cache(1, "nothing", n=80)
+    once = planted(KNOWN[:80], {}, CATEGORIES[:80])
     found, plain = (ml.feature_sweep(cache, AXES) for cache in (once[np.tile(np.arange(80), 5)], once))
     assert set(found.held_out.frame.question.value_counts()) == {5}
     columns = ["feature", "separation", "p_beyond"]

@@ -153,9 +153,8 @@ def _from_the_first_effect(cells: pd.DataFrame, positions: Sequence[int | str]) 
 
 
 def _about(cell: Any, component: Component, place: str, n_pairs: int, *, as_shares: bool) -> str:
-    name = (
-        f"Block {cell.layer}" if pd.isna(cell.unit) else f"L{cell.layer}{component.letter}{cell.unit}{component.suffix}"
-    )
+    unit = f"L{cell.layer}{component.letter}{cell.unit}{component.suffix}"
+    name = f"Block {cell.layer}" if pd.isna(cell.unit) else unit
     count = f"<br>on {'only ' * cell.few_pairs}{cell.pairs} of {n_pairs} pairs" if cell.pairs < n_pairs else ""
     if not as_shares or np.isnan(cell.recovered):
         return f"{name}, {place}<br>change {cell.value - cell.target:.3g}{count}"
