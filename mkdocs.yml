@@ -15,6 +15,7 @@ nav:
       - guides/tasks.md
       - guides/mechanisms.md
       - guides/features.md
+      - guides/finding-features.md
       - guides/editing.md
       - guides/figures.md
       - guides/abstention.md
