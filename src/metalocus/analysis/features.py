@@ -35,7 +35,7 @@ NAMED = 5
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class FeatureSweep(Result):
-    """`frame` has a row for each feature, best first. Those that were `tested` on the held-out half may be `passes`."""
+    """`frame` has a row for each feature, best first. `passes` marks those that the held-out half confirms."""
 
     features: Features
     position: str
@@ -89,10 +89,11 @@ def feature_sweep(
         seed: The random seed of the halves and the permutation test.
 
     Example:
-        >>> fit, test = cache.split(0.5)
-        >>> found = ml.feature_sweep(test, ml.Features(fit.direction(20), "resid_post", 20))
-        >>> found.frame["group"][0], found.top(1)[0].layer
-        ('known', 20)
+        >>> from sklearn.decomposition import PCA
+        >>> directions = PCA(16).fit(cache.resid(20)).components_
+        >>> found = ml.feature_sweep(cache, ml.Features(directions, "resid_post", 20))
+        >>> len(found.frame), len(found.held_out), found.top(1)[0].layer
+        (16, 60, 20)
     """
     position, n_tested = checked_position(position), checked_count(n_tested, "n_tested")
     hook = _hook_of(checked_cache(cache), features)
