@@ -14,6 +14,7 @@ nav:
       - guides/loading.md
       - guides/tasks.md
       - guides/mechanisms.md
+      - guides/edges.md
       - guides/features.md
       - guides/finding-features.md
       - guides/editing.md

@@ -116,6 +116,8 @@ class Wiring:
             self.heads = [HeadOutputs(backend, layer) for layer in range(backend.n_layers)]
             self.readers = [reader for layer in range(backend.n_layers) for reader in self._readers(layer)]
         self.readers.append(Reader("resid_post", last, hook_name("resid_post", last)))
+        if lacking := [reader.hook for reader in self.readers if reader.hook not in backend.points]:
+            raise self.undefined(f"it has no hook named {lacking[0]}")
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -132,13 +134,8 @@ class Wiring:
 
     def _check_edits(self) -> None:
         for function in self.backend.functions:
-            block = f"blocks.{function.site.layer}"
-            if function.hook not in (
-                EMBEDDING,
-                f"{block}.attn.hook_z",
-                f"{block}.mlp.hook_post",
-                f"{block}.hook_mlp_out",
-            ):
+            senders = [hook_name(component, function.site.layer) for component in ("head", "neuron", "mlp_out")]
+            if function.hook not in (EMBEDDING, *senders):
                 raise self.undefined(
                     f"it is edited at {function.site!r}, which lies between the senders and the receivers. It may be "
                     "edited at the embedding, or at heads, neurons or MLP outputs"

@@ -14,7 +14,7 @@ from metalocus.errors import checked_count
 from metalocus.intervene.controls import differs_from_zero, within_noise
 from metalocus.intervene.edge_graph import Edge, EdgeNumbers, edges_in
 from metalocus.intervene.metrics import PairMetric, left_out_note
-from metalocus.intervene.trace_finding import MORE_ALIKE, NAMED, as_share, checked_estimates, correlation, on_the_gap
+from metalocus.intervene.trace_finding import MORE_ALIKE, NAMED, are_poor, as_share, checked_estimates, correlation, on_the_gap
 from metalocus.stats import LEVEL, Effect, ratio
 from metalocus.stats.paired import FEWEST_PAIRS
 from metalocus.stats.recovery import gap_test, recovery
@@ -169,6 +169,12 @@ class EdgeTrace(Shown):
             return [no_gap, f"That may be chance ({self.gap})."]
         if not self._has_gap:
             return [no_gap, f"That gap does not count, {within_noise(self._noise)}."]
+        if are_poor(*self._checked):
+            checked = cells.assign(recovered=cells["exact"]).nlargest(3, "recovered").dropna(subset="recovered")
+            return [
+                "The estimates disagree with exact patches, so they do not show which edges matter.",
+                f"Of the edges that were patched exactly, the largest shares of that gap are at {_listed(checked)}.",
+            ]
         return self._what_matters()
 
     def _what_matters(self) -> list[str]:

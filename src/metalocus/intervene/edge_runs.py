@@ -325,12 +325,7 @@ def check_wiring(runner: Runner, wiring: Wiring, pairs: Sequence[TokenPair]) -> 
         sizes = torch.cat([expected, stream[None]])
         return {probe.number: on_host(backend, [torch.stack([errors, sizes]).square().sum(-1)])[0]}
 
-    try:
-        ((errors, sizes),) = run_edges(runner, "Checking", graph, [probe], ENTROPY, read).values()
-    except InputError as error:
-        if "hook" not in str(error):
-            raise
-        raise wiring.undefined("it lacks a hook at the input of its heads or MLPs") from error
+    ((errors, sizes),) = run_edges(runner, "Checking", graph, [probe], ENTROPY, read).values()
     if len(wrong := np.flatnonzero(np.cumsum(errors) > _tolerance(wiring) ** 2 * np.cumsum(sizes))):
         where = f"from block {graph.senders[wrong[0]].layer} on" if wrong[0] < len(graph.senders) else "at the logits"
         hooks = ". A hook of your own is on it, which may be the cause" * backend.runs_users_code

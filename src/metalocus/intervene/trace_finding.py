@@ -203,10 +203,18 @@ def checked_estimates(estimated: pd.Series, exact: pd.Series) -> str:
     if exact.empty:
         return "These are estimates from gradients, and none was checked."
     words = f"These are estimates from gradients. Patched exactly, the {len(exact)} largest"
-    r, error = correlation(estimated, exact), (estimated - exact).abs().sum() / estimated.abs().sum()
+    r, error = correlation(estimated, exact), _error(estimated, exact)
     words += f" differ from their estimates by {error:.0%}"
     words += "" if np.isnan(r) else f", with a correlation of {_number(r)}"
-    return words + (": do not rely on the estimates, and use method='patch'." if r < 0.8 or error > 0.75 else ".")
+    return words + (": do not rely on the estimates, and use method='patch'." if are_poor(estimated, exact) else ".")
+
+
+def are_poor(estimated: pd.Series, exact: pd.Series) -> bool:
+    return not exact.empty and (correlation(estimated, exact) < 0.8 or _error(estimated, exact) > 0.75)
+
+
+def _error(estimated: pd.Series, exact: pd.Series) -> float:
+    return (estimated - exact).abs().sum() / estimated.abs().sum()
 
 
 def _name(data: TraceData, cell: pd.Series) -> str:

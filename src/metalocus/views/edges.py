@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,10 +50,8 @@ class EdgeDrawing:
         rows = {block: row for row, block in enumerate(blocks)}
         rows_height = int(min(ROW_HEIGHT, max(26, 800 / (len(rows) + 2))) * (len(rows) + 2))
         figure = panels([title], height=170 + max(rows_height, 200), least_heights=[rows_height])
-        ends = [
-            (self._node(edge.sender, edge.sender_layer, rows), self._node(edge.receiver, edge.receiver_layer, rows))
-            for edge in edges.itertuples()
-        ]
+        nodes = self._nodes(edges, rows)
+        ends = [(nodes[edge.sender], nodes[edge.receiver]) for edge in edges.itertuples()]
         sizes = edges[column].fillna(0).to_numpy(dtype=float)
         _draw_edges(figure, ends, [re.split(r"[. ]", name)[-1] for name in edges["receiver"]], sizes)
         self._draw_nodes(figure, ends, _described(edges, column))
@@ -73,6 +71,16 @@ class EdgeDrawing:
         senders = (f"{match[1]}.{match[2]}" for match in matches if match)
         return HeadPicker(self.patterns, next((head for head in senders if head in kept), kept[0]))
 
+    def _nodes(self, edges: pd.DataFrame, rows: dict[int, int]) -> dict[str, _Node]:
+        """The node of each sender and receiver. A block's features are spread across its row."""
+        blocks = {name: block for end in ("sender", "receiver") for name, block in edges[[end, f"{end}_layer"]].to_numpy()}
+        nodes = {name: self._node(name, block, rows) for name, block in blocks.items()}
+        features = pd.Series({name: block for name, block in blocks.items() if "#" in name})
+        for _, own in features.groupby(features):
+            for place, name in enumerate(own.index, 1):
+                nodes[name] = replace(nodes[name], x=place * self.n_heads / (len(own) + 1) - 0.5)
+        return nodes
+
     def _node(self, name: str, block: Any, rows: dict[int, int]) -> _Node:
         if pd.isna(block):
             end = "logits" if name == "logits" else "embedding"
@@ -80,8 +88,7 @@ class EdgeDrawing:
         if " mlp_" in name:
             return _Node(f"The MLP of block {block}", "M", self.n_heads + 0.5, rows[block] + 0.25, "square")
         if not (match := _HEAD.match(name)):
-            feature = name.partition("#")[0]
-            return _Node(f"Features of block {block}", feature, (self.n_heads - 1) / 2, rows[block] + 0.45, "diamond")
+            return _Node(name, name.partition("#")[0], 0, rows[block] + 0.45, "diamond")
         unit = int(match[2])
         if match[3] in ("k", "v") and self.group_size > 1:
             first, last = unit * self.group_size, (unit + 1) * self.group_size - 1

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+import metalocus as ml
+from tests.views.browser import COLLISIONS, click_cell, needs_chromium, opened, wait_for_views
+
+PAIRS = [(torch.tensor([5, 20 + n, 40, 44]), torch.tensor([5, 60 + n, 40, 44])) for n in range(12)]
+
+
+@pytest.fixture(scope="module")
+def traced(model):
+    return ml.trace_edges(model, PAIRS, metric="kl", check=2, steps=1)
+
+
+def test_each_edge_is_one_line_between_its_ends(traced):
+    lines = [line for line in traced.plot(40).data if line.legendgroup and line.showlegend is False]
+    assert sum(int(torch.tensor(line.x).isnan().sum()) for line in lines) == 40
+    assert {line.line.dash == "solid" for line in lines} == set(traced.cells.head(40).recovered > 0)
+
+
+def test_an_edge_into_a_shared_value_ends_under_its_heads(model):
+    (line, *_) = ml.trace_edges(model, PAIRS[:1], senders="L0H3", receivers="L2H1.v", method="patch").plot().data
+    assert (line.x[0], line.y[0], line.x[-2], line.y[-2]) == (3, 0, 2.5, 0.6)
+
+
+def test_features_of_one_block_are_drawn_apart(model):
+    directions = ml.Features(torch.eye(32)[:3], "resid_post", 1)
+    figure = ml.trace_edges(model, PAIRS[:1], senders=directions, receivers="logits", method="patch").plot()
+    assert len({(x, y) for x, y in zip(figure.data[-1].x, figure.data[-1].y, strict=True)}) == 4
+
+
+@needs_chromium
+def test_a_click_on_a_head_opens_its_attention(traced, tmp_path):
+    traced.save(tmp_path / "edges.html")
+    with opened((tmp_path / "edges.html").as_uri()) as page:
+        wait_for_views(page, 1)
+        page.locator(".pattern .cartesianlayer").first.wait_for()
+        assert page.evaluate(COLLISIONS) == []
+        assert page.locator("select.head").input_value() != "1.2"
+        click_cell(page, page.locator(".plot").first, 2, 1)
+        page.wait_for_function("document.querySelector('select.head').value === '1.2'")
