@@ -62,6 +62,12 @@ RUNS = [
         constants={"STREAMS": 2},
     ),
     Run(
+        "benchmarks/edges.py --model {gpt2} --pairs 2 --only cost agreement peer",
+        ["262 edges on 2 pairs", r"r = -?\d.* on the 5 largest", "plain gradient of 262 edges", "patches of 4 edges"],
+        constants={"N_CHECKED": 5, "REPEATS": 1},
+    ),
+    Run("benchmarks/edges.py --model {gpt2} --pairs 6 --only circuit", [r"target 0\.9, in .* circuit"]),
+    Run(
         "benchmarks/escalation.py {cache} {cache} --out curves.csv",
         ["80 questions; the small model gets 50.0%, the large 50.0%", r"\| at random( \| 50.0%){3}"],
         writes=["curves.csv"],

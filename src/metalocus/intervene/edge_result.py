@@ -14,7 +14,16 @@ from metalocus.errors import checked_count
 from metalocus.intervene.controls import differs_from_zero, within_noise
 from metalocus.intervene.edge_graph import Edge, EdgeNumbers, edges_in
 from metalocus.intervene.metrics import PairMetric, left_out_note
-from metalocus.intervene.trace_finding import MORE_ALIKE, NAMED, are_poor, as_share, checked_estimates, correlation, on_the_gap
+from metalocus.intervene.trace_finding import (
+    MORE_ALIKE,
+    NAMED,
+    are_poor,
+    as_share,
+    checked_estimates,
+    correlation,
+    more_pairs,
+    on_the_gap,
+)
 from metalocus.stats import LEVEL, Effect, ratio
 from metalocus.stats.paired import FEWEST_PAIRS
 from metalocus.stats.recovery import gap_test, recovery
@@ -119,6 +128,11 @@ class EdgeTrace(Shown):
             "Intervals are from resampling pairs, and tests from flipping their signs, corrected over all edges.",
             "The shares do not add up to 100%, since an effect that passes along several edges counts in each.",
         ]
+        if self._is_entry.any() and not self._is_entry.all():
+            words.append(
+                "The finding leaves out the edges from the embedding into block 0. They are where the tokens that "
+                "differ enter the model, so they are bound to matter."
+            )
         if self._noise:
             words.append(f"No change of up to {self._noise:.2g} counts, {within_noise(self._noise)}.")
         return tuple(map(Sentence, (*words, *self._notes)))
@@ -146,6 +160,11 @@ class EdgeTrace(Shown):
     @property
     def _is_testable(self) -> bool:
         return self._effects.pairs["unit"].nunique() >= FEWEST_PAIRS
+
+    @property
+    def _is_entry(self) -> pd.Series:
+        """Whether each of `cells` runs from the embedding into the first block."""
+        return self.cells["sender_layer"].isna() & (self.cells["receiver_layer"].fillna(-1) == 0)
 
     @property
     def _checked(self) -> tuple[pd.Series, pd.Series]:
@@ -178,30 +197,37 @@ class EdgeTrace(Shown):
         return self._what_matters()
 
     def _what_matters(self) -> list[str]:
-        cells, passing = self.cells, self.cells[self.cells["significant"]]
+        """The edges that carry the effect come first, even where only smaller ones pass the test."""
+        cells, scope = self.cells, f"Of {len(self.cells):,} edge{'s' * (len(self.cells) > 1)}"
+        cells = cells if self._is_entry.all() else cells[~self._is_entry]
+        passing, largest = cells[cells["significant"]], cells.nlargest(3, "recovered")
         helping, opposing = passing[passing["recovered"] > 0], passing[passing["recovered"] < 0]
-        scope = f"Of {len(cells):,} edge{'s' * (len(cells) > 1)}"
-        largest = cells.nlargest(3, "recovered")
-        if helping.empty:
-            words = [f"No single edge is shown to make {MORE_ALIKE}."]
-            words.append(f"{scope}, the largest shares of that gap, which may be chance, are at {_listed(largest)}.")
-        elif largest["recovered"].iloc[0] > 2 * helping["recovered"].iloc[0]:
-            words = ["The edges with the largest effects cannot be told from chance on these pairs."]
-            words.append(f"The largest shares of that gap are at {_listed(largest)}.")
-            words.append(f"{scope}, the largest that passes the test is {_listed(helping.head(1))}.")
-        else:
-            best = helping.iloc[0]
+        if len(helping) and 2 * helping["recovered"].iloc[0] >= largest["recovered"].iloc[0]:
+            sender, receiver = map(_in_words, edges_in(helping)[0])
             how = "By an estimate from gradients, what" if self._effects.method == "attribution" else "What"
-            words = [f"{how} {_in_words(best['sender'])} passes to {_in_words(best['receiver'])} makes {MORE_ALIKE}."]
-            words.append(
-                f"{scope}, {len(helping):,} can recover part of that gap, most of all {_listed(helping.head(NAMED))}."
-            )
-        if len(opposing):
-            count = (
-                "One widens the gap:" if len(opposing) == 1 else f"Another {len(opposing):,} widen the gap, most of all"
-            )
-            words.append(f"{count} {_listed(opposing.head(2))}.")
+            words = [
+                f"{how} {sender} passes to {receiver} makes {MORE_ALIKE}.",
+                f"{scope}, {len(helping):,} can recover part of that gap, most of all {_listed(helping.head(NAMED))}.",
+            ]
+        elif largest["recovered"].iloc[0] <= 0:
+            words = [f"No single edge makes {MORE_ALIKE}.", f"{scope}, none recovers any of that gap."]
+        else:
+            words = [
+                "The edges with the largest effects cannot be told from chance on these pairs.",
+                f"{scope}, the largest shares of that gap are at {_listed(largest)}.",
+                *self._advice(largest.index[0]),
+            ]
+            words += [f"The largest that passes the test is {_listed(helping.head(1))}."] * (len(helping) > 0)
+        if len(opposing) == 1:
+            words.append(f"One widens the gap: {_listed(opposing)}.")
+        elif len(opposing):
+            words.append(f"Another {len(opposing):,} widen the gap, most of all {_listed(opposing.head(2))}.")
         return words
+
+    def _advice(self, row: int) -> list[str]:
+        effects, pairs = self._effects, self._effects.pairs
+        by_group = effects.sums[:, effects.largest()[row]] / pairs.groupby("group").size().to_numpy()
+        return more_pairs(by_group, len(pairs), self._noise, len(effects.totals), "If the first is real")
 
 
 def _in_words(name: str) -> str:

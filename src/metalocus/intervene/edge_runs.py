@@ -18,7 +18,6 @@ from torch import Tensor
 from metalocus.backends.devices import to_device
 from metalocus.backends.wiring import ByUnit, Reader, Stream, Wiring
 from metalocus.engine.edits import Edit, HookEdit, Trial, Visit
-from metalocus.errors import InputError
 from metalocus.features.features import Features
 from metalocus.intervene.edge_graph import EMBEDDING, EdgeGraph, EdgeNumbers
 from metalocus.intervene.metrics import ENTROPY, PairMetric

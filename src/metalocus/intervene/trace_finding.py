@@ -153,10 +153,16 @@ def _changes_of(data: TraceData, cell: pd.Series) -> Float[np.ndarray, " pair"]:
 
 
 def _advice(data: TraceData, changes: Float[np.ndarray, " pair"], n_tests: int, condition: str) -> list[str]:
-    """About how many pairs would show an effect that these do not, in round figures."""
     by_unit = pd.Series(changes, dtype=float).groupby(data.units).mean().dropna().to_numpy()
-    needed = len(data.pairs) * max(1.5, pairs_needed(by_unit, n_tests) / len(by_unit))
-    if needed > max(MOST_ADVISED, 3 * len(data.pairs)) or abs(by_unit.mean()) <= data.noise:
+    return more_pairs(by_unit, len(data.pairs), data.noise, n_tests, condition)
+
+
+def more_pairs(
+    by_unit: Float[np.ndarray, " unit"], n_pairs: int, noise: float, n_tests: int, condition: str
+) -> list[str]:
+    """About how many pairs would show an effect that these do not, in round figures."""
+    needed = n_pairs * max(1.5, pairs_needed(by_unit, n_tests) / len(by_unit))
+    if needed > max(MOST_ADVISED, 3 * n_pairs) or abs(by_unit.mean()) <= noise:
         return []
     step = 10 if needed < 200 else 100
     return [f"{condition}, about {step * math.ceil(needed / step):,} pairs would show it."]

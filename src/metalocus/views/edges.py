@@ -73,7 +73,9 @@ class EdgeDrawing:
 
     def _nodes(self, edges: pd.DataFrame, rows: dict[int, int]) -> dict[str, _Node]:
         """The node of each sender and receiver. A block's features are spread across its row."""
-        blocks = {name: block for end in ("sender", "receiver") for name, block in edges[[end, f"{end}_layer"]].to_numpy()}
+        blocks = {
+            name: block for end in ("sender", "receiver") for name, block in edges[[end, f"{end}_layer"]].to_numpy()
+        }
         nodes = {name: self._node(name, block, rows) for name, block in blocks.items()}
         features = pd.Series({name: block for name, block in blocks.items() if "#" in name})
         for _, own in features.groupby(features):
@@ -142,8 +144,8 @@ def _draw_edges(
     figure: go.Figure, ends: Sequence[tuple[_Node, _Node]], kinds: Sequence[str], sizes: np.ndarray
 ) -> None:
     """The thin ones first, so that the thick ones lie on top. Edges of one look are one trace."""
-    largest = np.abs(sizes).max(initial=0) or 1
-    thresholds = largest / 3.0 ** np.arange(len(STROKES) - 1, 0, -1)
+    large = np.quantile(np.abs(sizes), 0.98) if sizes.any() else 1  # one huge edge must not make all others thin
+    thresholds = large / 3.0 ** np.arange(len(STROKES) - 1, 0, -1)
     curves: dict[tuple[int, str, bool], list[np.ndarray]] = defaultdict(list)
     for (sender, receiver), kind, size in zip(ends, kinds, sizes, strict=True):
         curves[int(thresholds.searchsorted(abs(size))), kind, bool(size < 0)].append(_curve(sender, receiver, kind))
