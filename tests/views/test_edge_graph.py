@@ -20,7 +20,7 @@ def test_each_edge_is_one_line_between_its_ends(traced):
 
 def test_an_edge_into_a_shared_value_ends_under_its_heads(model):
     (line, *_) = ml.trace_edges(model, PAIRS[:1], senders="L0H3", receivers="L2H1.v", method="patch").plot().data
-    assert (line.x[0], line.y[0], line.x[-2], line.y[-2]) == (3, 0, 2.5, 0.6)
+    assert (line.x[0], line.y[0], line.x[-2], line.y[-2]) == (3, 0, 2.5, 0.5)
 
 
 def test_features_of_one_block_are_drawn_apart(model):

@@ -49,7 +49,7 @@ class EdgeCircuit(Circuit):
     def view(self) -> View:
         sizes = [MOST_DRAWN, *(size for size in (100, 30) if size < len(self.edges))]
         graphs = {f"{min(size, len(self.edges))} edges": self.plot(size) for size in sizes}
-        charts = [Chart(self.name, graphs, self._drawing.picker(self.frame))]
+        charts = [Chart(self.name, graphs, self._drawing.picker(self.frame.head(MOST_DRAWN)))]
         if self.edges:
             curve = curve_figure(self.curve, len(self.edges), self.random_sets, self.target)
             charts.append(Chart.of(f"{self.name}-by-size", curve))

@@ -142,12 +142,16 @@ class EdgeTrace(Shown):
         as_shares = self.cells["recovered"].notna().any() and (self._has_gap or not self._is_testable)
         drawn = self.cells.head(checked_count(k, "k"))
         title = f"The {len(drawn):,} largest of {len(self.cells):,} edges" if k < len(self.cells) else "All edges"
-        return self._drawing.figure(drawn, "recovered" if as_shares else "change", title)
+        if as_shares:
+            return self._drawing.figure(drawn, "recovered", title)
+        return self._drawing.figure(drawn, "change", f"{title}, though no gap was detected")
 
     def view(self) -> View:
         sizes = [DRAWN, *(size for size in (30, MOST_DRAWN) if min(size, DRAWN) < len(self.cells))]
         figures = {f"{min(size, len(self.cells))} edges": self.plot(size) for size in sizes}
-        return View(self.finding, [Chart(self.name, figures, self._drawing.picker(self.cells))], self.caveats)
+        return View(
+            self.finding, [Chart(self.name, figures, self._drawing.picker(self.cells.head(MOST_DRAWN)))], self.caveats
+        )
 
     @property
     def _noise(self) -> float:

@@ -20,8 +20,9 @@ KINDS = {
     "mlp_in": ("to an MLP", AMBER),
     "logits": ("to the logits", INK),
 }
-STROKES = ((0.7, 0.3), (1.4, 0.55), (2.6, 0.75), (4.5, 0.9))  # width and opacity; each is for edges 3 times as large
-ROW_HEIGHT, NODE_SIZE, LISTED = 42, 21, 5
+STROKES = ((0.8, 0.4), (1.4, 0.6), (2.6, 0.75), (4.5, 0.9))  # width and opacity; each is for edges 3 times as large
+ROW_HEIGHT, CLOSE_ROW_HEIGHT, NODE_SIZE = 42, 32, 20  # pixels
+LISTED = 5  # edges in a node's hover text
 _HEAD = re.compile(r"L(\d+)H(\d+)(?:\.([qkv]))?")
 
 
@@ -48,7 +49,7 @@ class EdgeDrawing:
         """`edges` has each one's `sender`, `receiver` and their blocks. The `column` is `change`, or else a share."""
         blocks = sorted(set(pd.concat([edges["sender_layer"], edges["receiver_layer"]]).dropna().tolist()))
         rows = {block: row for row, block in enumerate(blocks)}
-        rows_height = int(min(ROW_HEIGHT, max(26, 800 / (len(rows) + 2))) * (len(rows) + 2))
+        rows_height = (len(rows) + 3) * (ROW_HEIGHT if len(rows) <= 18 else CLOSE_ROW_HEIGHT)
         figure = panels([title], height=170 + max(rows_height, 200), least_heights=[rows_height])
         nodes = self._nodes(edges, rows)
         ends = [(nodes[edge.sender], nodes[edge.receiver]) for edge in edges.itertuples()]
@@ -61,15 +62,14 @@ class EdgeDrawing:
         across = {"tickvals": [*heads, self.n_heads + 0.5], "ticktext": [*map(str, heads), "MLP"], "tickangle": 0}
         figure.update_xaxes(**across, range=[-0.9, self.n_heads + 2])
         up = {"tickvals": list(rows.values()), "ticktext": list(map(str, rows)), "showgrid": True}
-        return figure.update_yaxes(**up, gridcolor="#EEEEEE", range=[-1.6, len(rows) + 0.7]).update_layout(margin_b=100)
+        return figure.update_yaxes(**up, gridcolor="#EEEEEE", range=[-2.1, len(rows) + 1.1]).update_layout(margin_b=100)
 
     def picker(self, edges: pd.DataFrame) -> HeadPicker | None:
-        """It opens at the first head that sends on one of these edges."""
+        """It opens at the first head that sends on one of these edges, or else at the first that receives."""
         if not self.patterns:
             return None
-        kept, matches = self.patterns[0].heads, map(_HEAD.match, edges["sender"])
-        senders = (f"{match[1]}.{match[2]}" for match in matches if match)
-        return HeadPicker(self.patterns, next((head for head in senders if head in kept), kept[0]))
+        kept, nodes = self.patterns[0].heads, self._nodes(edges, defaultdict(int))
+        return HeadPicker(self.patterns, next((node.head for node in nodes.values() if node.head in kept), kept[0]))
 
     def _nodes(self, edges: pd.DataFrame, rows: dict[int, int]) -> dict[str, _Node]:
         """The node of each sender and receiver. A block's features are spread across its row."""
@@ -90,12 +90,12 @@ class EdgeDrawing:
         if " mlp_" in name:
             return _Node(f"The MLP of block {block}", "M", self.n_heads + 0.5, rows[block] + 0.25, "square")
         if not (match := _HEAD.match(name)):
-            return _Node(name, name.partition("#")[0], 0, rows[block] + 0.45, "diamond")
+            return _Node(name, name.partition("#")[0], 0, rows[block] + 0.1, "diamond")
         unit = int(match[2])
         if match[3] in ("k", "v") and self.group_size > 1:
             first, last = unit * self.group_size, (unit + 1) * self.group_size - 1
             about = f"Keys and values of L{block}H{first} to L{block}H{last}"
-            return _Node(about, "", (first + last) / 2, rows[block] - 0.4, "triangle-up", f"{block}.{first}")
+            return _Node(about, "", (first + last) / 2, rows[block] - 0.5, "triangle-up", f"{block}.{first}")
         return _Node(f"L{block}H{unit}", str(unit), unit, rows[block], head=f"{block}.{unit}")
 
     def _draw_nodes(self, figure: go.Figure, ends: Sequence[tuple[_Node, _Node]], described: Sequence[str]) -> None:
