@@ -14,7 +14,7 @@ from metalocus.intervene.edge_graph import EdgeGraph
 from metalocus.intervene.metrics import checked_metric
 from metalocus.intervene.runner import Runner
 from metalocus.intervene.token_pairs import as_sides, encode_pairs
-from tests import dictionaries, ioi, zoo
+from tests import dictionaries, ioi
 from tests.backends import users
 from tests.edge_oracle import Edges
 from tests.oracle import Oracle
@@ -271,7 +271,7 @@ def test_a_hooked_transformer_equals_plain_hooks(folder, both):
 
     sizes = {"n_layers": 2, "d_model": 32, "n_ctx": 16, "d_head": 8, "d_vocab": 384}
     config = transformer_lens.HookedTransformerConfig(**sizes, attn_only=True)
-    assert len(ml.trace_edges(transformer_lens.HookedTransformer(config, zoo.tokenizer(None)), TWO).cells) == 81
+    assert len(ml.trace_edges(transformer_lens.HookedTransformer(config, model.tokenizer), TWO).cells) == 81
 
 
 def test_bfloat16_is_near_float32_and_reports_its_noise(folder, model):

@@ -130,9 +130,9 @@ class BridgeDriver:
 
     def projection(self, component: str, layer: int) -> Projection:
         block = self.blocks[layer]
-        in_attention = COMPONENTS[component].projected_to == "attn_out"
-        linear, norm = (block.attn.o, "ln1_post") if in_attention else (block.mlp.out, "ln2_post")
-        after = getattr(block, norm) if norm in block.submodules else None
+        output = str(COMPONENTS[component].projected_to)
+        linear, norm = block.attn.o if output == "attn_out" else block.mlp.out, closing_norm(block, output)
+        after = getattr(block, norm) if norm else None
         scale = getattr(block, "residual_contribution_scale", 1.0)
         return Projection.of_module(linear.original_component, after, scale)
 
@@ -157,6 +157,15 @@ class BridgeDriver:
     def _block_list(self) -> nn.Module:
         lists = (module for module in self.core.modules() if isinstance(module, nn.ModuleList))
         return next(module for module in lists if self.blocks[0] in module)
+
+
+def closing_norm(block: Any, output: str) -> str | None:
+    """The name of the norm that gives a block's `attn_out` or `mlp_out`, if one does.
+
+    That is `ln1_post` or `ln2_post`, except that TransformerLens 3 calls OLMo 2's `ln1` and `ln2`.
+    """
+    module = str(block.hook_aliases.get(f"hook_{output}")).partition(".")[0]
+    return module if module.startswith("ln") and module in block.submodules else None
 
 
 class _Given(nn.Module):

@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from metalocus.backends.backend import Backend
+from metalocus.backends.bridge import closing_norm
 from metalocus.backends.changes import changes_of
 from metalocus.backends.devices import to_device
 from metalocus.backends.norms import Norm
@@ -149,7 +150,7 @@ class Wiring:
 
     def _readers(self, layer: int) -> Iterator[Reader]:
         backend, block = self.backend, self.backend.model.blocks[layer]
-        norm = self._norm(block, "ln1")
+        norm = self._norm_before_heads(block)
         for component, letter in HEAD_INPUTS.items():
             n_units, weights = backend.n_units(component, layer), self._input_weights(block.attn, letter)
             yield Reader(component, layer, hook_name(component, layer), n_units, norm, weights)
@@ -157,15 +158,16 @@ class Wiring:
             return
         if not backend.is_bridge:
             yield Reader("mlp_out", layer, f"blocks.{layer}.hook_mlp_in")
-        elif "ln2" in block.submodules:
+        elif "ln2" in block.submodules and closing_norm(block, "mlp_out") != "ln2":
             yield Reader("mlp_out", layer, f"blocks.{layer}.ln2.hook_in")
         else:  # it shares its heads' norm, as in GPT-J, or has none before it, as in OLMo 2
             yield Reader("mlp_out", layer, f"blocks.{layer}.mlp.hook_in", norm=norm if self.is_parallel else None)
 
-    def _norm(self, block: Any, name: str) -> Norm | None:
-        if self.backend.is_bridge:
-            return Norm(getattr(block, name).original_component, self.backend) if name in block.submodules else None
-        return Norm(getattr(block, name), self.backend) if self.backend.model.cfg.normalization_type else None
+    def _norm_before_heads(self, block: Any) -> Norm | None:
+        if not self.backend.is_bridge:
+            return Norm(block.ln1, self.backend) if self.backend.model.cfg.normalization_type else None
+        has_one = "ln1" in block.submodules and closing_norm(block, "attn_out") != "ln1"
+        return Norm(block.ln1.original_component, self.backend) if has_one else None
 
     def _input_weights(self, attention: Any, letter: str) -> HeadWeights:
         backend = self.backend
