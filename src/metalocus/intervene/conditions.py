@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from metalocus.capturing.prompts import Prompts
 from metalocus.engine.edits import ONWARD, Edit, Text
 from metalocus.features.features import Features, features_of
-from metalocus.intervene.controls import random_directions, random_sets
+from metalocus.intervene.controls import Coverage, random_directions, random_sets
 from metalocus.intervene.feature_controls import feature_controls
-from metalocus.intervene.prompts import Prompts
 from metalocus.sites import Site, base_of
 from metalocus.text.align import stretches
 
@@ -127,7 +127,10 @@ def _with_random_sets(
 ) -> list[list[Site]]:
     if not sites or not n_random:
         return [sites] * (1 + n_random)
-    coverage = {position: prompts.coverage(position) for position in {site.position for site in sites}}
+    coverage = {
+        position: Coverage.of(position, zip(prompts.subjects, prompts.at(position), strict=True))
+        for position in {site.position for site in sites}
+    }
     alike = feature_controls(sites, prompts.firing, n_random, rng, may_fire_less=may_fire_less)
     return [sites, *random_sets(prompts.session.backend, sites, n_random, rng, coverage, features=alike)]
 

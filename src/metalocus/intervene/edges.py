@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from metalocus.backends.wiring import Wiring
-from metalocus.capturing.activations import warn_if_poorly_reconstructed
+from metalocus.capturing.reading import warn_if_poorly_reconstructed
 from metalocus.capturing.session import Session
 from metalocus.errors import InputError, NotTestableError, checked_count, warn
 from metalocus.features.features import features_of

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from jaxtyping import Int
 
-from metalocus.capturing.activations import warn_if_poorly_reconstructed
+from metalocus.capturing.reading import warn_if_poorly_reconstructed
 from metalocus.errors import NotTestableError
 from metalocus.features.features import Features
 from metalocus.intervene.cells import Grid, TokenGroup

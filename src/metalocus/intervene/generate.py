@@ -15,6 +15,7 @@ from metalocus.cache.cache import Cache
 from metalocus.cache.labels import is_custom
 from metalocus.capturing.capture import MAX_NEW_TOKENS
 from metalocus.capturing.edited import edit as edited_model
+from metalocus.capturing.prompts import Prompts
 from metalocus.capturing.session import Session
 from metalocus.engine.batch import Batch
 from metalocus.engine.edits import Trial
@@ -28,7 +29,6 @@ from metalocus.intervene.conditions import Condition, caveats_on_features, condi
 from metalocus.intervene.controls import RANDOM_DRAWS
 from metalocus.intervene.generate_result import BASELINE, Edits, Intervention, summarise
 from metalocus.intervene.metrics import ENTROPY_OF_LOGITS
-from metalocus.intervene.prompts import Prompts
 from metalocus.intervene.runner import Job, Runner, rounding_noise
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.repeats import units_of

@@ -13,14 +13,13 @@ from torch import Tensor
 from metalocus.backends.backend import Backend
 from metalocus.backends.norms import Norm
 from metalocus.cache.cache import Cache
-from metalocus.capturing.activations import read_sites
+from metalocus.capturing.prompts import Prompts
 from metalocus.capturing.session import Session
 from metalocus.console import in_a_list
 from metalocus.engine.metrics import entropy_of, in_pieces, log_probabilities
 from metalocus.errors import ModelError, NotTestableError, checked_count
 from metalocus.intervene.arguments import session_for
 from metalocus.intervene.controls import RANDOM_DRAWS, ControlTest, Coverage, Standing, random_sets
-from metalocus.intervene.prompts import Prompts
 from metalocus.questions.prompt import Prompt
 from metalocus.sites import FINAL_NORM, Site, hook_name, resid_post
 from metalocus.stats import Effect, percentile_interval, ratio, resamples, seeded
@@ -147,7 +146,7 @@ def _last_block(session: Session, questions: Any) -> tuple[Float[Tensor, "row ne
         neurons, resid = (questions.resid(hook).to(session.backend.device) for hook in hooks)
     else:
         prompts, sites = Prompts(session, questions), [Site("neuron", layer), Site("resid_post", layer)]
-        parts = list(read_sites(session, prompts.tokens, prompts.subjects, sites))
+        parts = list(prompts.read(sites))
         order = np.argsort([number for numbers, _ in parts for number in numbers])
         neurons, resid = (torch.cat([by_site[site] for _, by_site in parts])[order] for site in sites)
     if len(neurons) < 2:

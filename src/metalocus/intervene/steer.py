@@ -13,6 +13,7 @@ from plotly.graph_objects import Figure
 from torch import Tensor
 
 from metalocus.cache.cache import Cache
+from metalocus.capturing.prompts import Prompts
 from metalocus.engine.batch import Batch
 from metalocus.engine.edits import Edit, Trial
 from metalocus.engine.metrics import padded_ids
@@ -21,7 +22,6 @@ from metalocus.intervene.arguments import checked_direction, checked_numbers, se
 from metalocus.intervene.controls import RANDOM_DRAWS, ControlTest, random_directions
 from metalocus.intervene.metrics import ENTROPY_OF_LOGITS
 from metalocus.intervene.next_token import read_next_token
-from metalocus.intervene.prompts import Prompts
 from metalocus.intervene.runner import Job, Runner, rounding_noise
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.repeats import units_of
