@@ -8,7 +8,7 @@ A step whose file exists is skipped, so the command resumes. Delete a file to ma
 import shutil
 
 import pandas as pd
-from study import MODELS, parser_for, studies
+from study import FACTS, MODELS, parser_for, studies
 
 import metalocus as ml
 from metalocus.cli import app
@@ -29,7 +29,17 @@ def main():
     args = parser.parse_args()
     for study in studies(args):
         limit = ["--limit", study.limit] if study.limit else []
-        run(study, "facts", *limit, "--pairs", study.sample(100), "--hooks", ",".join(study.fact_hooks))
+        run(
+            study,
+            "facts",
+            "--questions",
+            FACTS,
+            *limit,
+            "--pairs",
+            study.sample(100),
+            "--hooks",
+            ",".join(study.fact_hooks),
+        )
         n_questions = study.questions(TRIVIAQA_QUESTIONS.get(study.label, USUAL_QUESTIONS))
         trivia = ["--questions", args.triviaqa, "--limit", n_questions, "--grader", args.grader]
         run(study, "triviaqa", *trivia, "--pairs", study.sample(20))
@@ -58,7 +68,7 @@ def all_blocks(study):
 
 
 def second_prompt(study):
-    questions = ml.load_questions("facts", limit=study.questions(400))
+    questions = ml.load_questions(FACTS, limit=study.questions(400))
     caches = {
         "default": study.facts[study.facts.frame.question.isin([question.text for question in questions])],
         "second": ml.capture(study.model, questions, prompt=SECOND_PROMPT, path=study.runs / "second-prompt"),

@@ -13,6 +13,7 @@ import metalocus as ml
 from metalocus.study.folder import open_run
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+STEERED_BLOCK = 20
 
 
 def main():
@@ -30,6 +31,7 @@ def stills(run):
     calibration, test = cache.split(0.5)
     evaluation = ml.fit_abstainer(calibration, "answer_probe", coverage=0.4).evaluate(test)
     fit, held_out = cache.split(0.8)
+    steering = ml.steer_sweep(model, held_out[:30], fit.direction(STEERED_BLOCK), STEERED_BLOCK, strengths=[-2, 0, 2])
     cells = json.loads((NOTEBOOKS / "4-your-own-groups.ipynb").read_bytes())["cells"]
     notebook = {"ml": ml, "model": model}
     exec(next(source for cell in cells if "cache.relabel" in (source := "".join(cell["source"]))), notebook)
@@ -45,7 +47,7 @@ def stills(run):
         "patching-map": ml.patch_sweep(
             model, pairs[:20], layers="all", alphas=[0, 0.5, 1], controls=["unknown_donor"]
         ).plot(),
-        "steering": ml.steer_sweep(model, held_out[:30], fit.direction(20), layer=20, strengths=[-2, 0, 2]).plot(),
+        "steering": steering.plot(),
         "own-groups": ml.entropy_test(notebook["groups"]).plot(),
     }
 

@@ -18,6 +18,7 @@ MODELS = {
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "OLMo": "allenai/OLMo-2-0425-1B-Instruct",
 }
+FACTS = "facts"  # the built-in questions
 RANDOM_DRAWS = 19  # the fewest that can give p = 0.05
 
 
@@ -66,7 +67,7 @@ class Study:
 
     @cached_property
     def facts(self):
-        questions = ml.load_questions("facts", limit=self.limit)
+        questions = ml.load_questions(FACTS, limit=self.limit)
         return ml.capture(self.model, questions, path=self.runs / "facts" / "cache", hooks=self.fact_hooks)
 
     def questions(self, usual):

@@ -1,13 +1,15 @@
 """Tiny stand-ins for the models, caches and data that the scripts take. Each is a path."""
 
 import json
-from dataclasses import replace
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import transformers as tf
 
 import metalocus as ml
+from metalocus.cli import app
 from tests import zoo
 
 
@@ -43,14 +45,46 @@ def chat_model(inputs):
     return save_with_a_real_tokenizer("llama", "HuggingFaceTB/SmolLM2-135M-Instruct", inputs / "chat")
 
 
+def write_half_known(path, model, categories, each):
+    """Built-in questions, of which `model` knows every second one, since its own answer is made the gold one."""
+    built_in = ml.load_questions("facts")
+    facts = [fact for name in categories for fact in [own for own in built_in if own.category == name][:each]]
+    rows = [{"question": fact.text, "answers": fact.aliases, "category": fact.category} for fact in facts]
+    for row, answer in zip(rows[::2], ml.capture(ml.load_model(model), facts[::2]).frame.answer, strict=True):
+        row["answers"] = [answer]
+    return write_lines(path, rows)
+
+
 @pytest.fixture(scope="session")
 def questions(inputs, chat_model):
-    """Questions of which `chat_model` knows every second one, since its own answer is made the gold one."""
-    facts = [fact for fact in ml.load_questions("facts") if fact.category == "capital"][:80]
-    answers = ml.capture(ml.load_model(chat_model), facts[::2]).frame.answer
-    facts[::2] = [replace(fact, aliases=[answer]) for fact, answer in zip(facts[::2], answers, strict=True)]
-    rows = [{"question": fact.text, "answers": fact.aliases, "category": fact.category} for fact in facts]
-    return write_lines(inputs / "questions.jsonl", rows)
+    return write_half_known(inputs / "questions.jsonl", chat_model, ["capital"], 80)
+
+
+@pytest.fixture(scope="session")
+def three_kinds(inputs, chat_model):
+    return write_half_known(inputs / "kinds.jsonl", chat_model, ["capital", "currency", "element symbol"], 30)
+
+
+@pytest.fixture(scope="session")
+def task_files(inputs, questions, three_kinds):
+    """A folder with a TriviaQA file and an NQ-open one."""
+    rows = map(json.loads, questions.read_text().splitlines())
+    (inputs / "triviaqa-dev.tsv").write_text("".join(f"{row['question']}\t{row['answers']}\n" for row in rows), "utf-8")
+    shutil.copy(three_kinds, inputs / "nq-open-dev.jsonl")
+    return inputs
+
+
+@pytest.fixture(scope="session")
+def results(inputs):
+    """A copy of the published results."""
+    return shutil.copytree(Path(__file__).parents[2] / "data" / "results", inputs / "results")
+
+
+@pytest.fixture(scope="session")
+def run_folder(inputs, chat_model, three_kinds):
+    flags = ["--model", chat_model, "--questions", three_kinds, "--pairs", 5, "--trace-pairs", 0]
+    app(["run", *map(str, flags), "--out", str(inputs / "run")], standalone_mode=False)
+    return inputs / "run"
 
 
 @pytest.fixture(scope="session")

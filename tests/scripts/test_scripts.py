@@ -1,4 +1,4 @@
-"""Every script of benchmarks/, experiments/ and figures/ runs at a tiny size, or is listed with the reason why not.
+"""Every script of benchmarks/ and experiments/ runs at a tiny size.
 
 The scripts run in this process, in an empty folder. What they print is checked, but never a time.
 """
@@ -13,10 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import metalocus as ml
 from tests.views.browser import needs_chromium
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ("benchmarks", "experiments", "figures")
+FOLDERS = ("benchmarks", "experiments")
 INTERVAL = r"-?\d\.\d+ \[-?\d\.\d+, -?\d\.\d+\]"
 
 
@@ -37,6 +38,7 @@ class Run:
         return self.command.split()[0]
 
 
+STUDY = "--models {chat_model} --limit 90 --results results"
 RUNS = [
     Run(
         "benchmarks/abstention.py {cache} --transfer {other_cache} --risk 0.3",
@@ -136,22 +138,52 @@ RUNS = [
             "ANSWER_LENGTHS": [3],
         },
     ),
+    Run(
+        f"experiments/entities.py {STUDY} --entities {{three_kinds}} --traced chat",
+        ["chat, separation: done", "chat, projection: done", "chat, edges: "],
+        writes=["results/entities/chat-edges.json"],
+        constants={"study.FACTS": "{three_kinds}", "TRACED_KIND": "capital", "EDGES": 2, "RANDOM_DRAWS": 2},
+    ),
+    Run(
+        "experiments/figures.py --out .",
+        ["Wrote journey.png"],
+        writes=["locus-map.png", "patching-by-block.png", "escalation.png"],
+        marks=(needs_chromium,),
+    ),
+    Run(
+        f"experiments/mechanism.py {STUDY}",
+        ["chat, entropy_journey: ", "chat, ablate_heads: ", "chat, doubt: done"],
+        writes=["results/mechanism/chat-neurons.json"],
+        constants={"study.FACTS": "{three_kinds}", "RANDOM_DRAWS": 2},
+    ),
+    Run(
+        f"experiments/paper.py {STUDY} --triviaqa {{questions}} --grader alias",
+        ["report.html"],
+        writes=[f"results/chat-{name}" for name in ("triviaqa.json", "all_blocks.csv", "second_prompt.csv")],
+        constants={"study.FACTS": "{three_kinds}", "FACTS": "{three_kinds}", "SECOND_PROMPT": ml.Prompt()},
+    ),
+    Run(
+        "experiments/stills.py {run_folder} --out .",
+        [],
+        writes=["attention.png", "own-groups.png"],
+        constants={"STEERED_BLOCK": 1, "save": lambda figure, path: figure.write_json(path)},  # figures.py tests `save`
+    ),
+    Run("experiments/tables.py --results {results}", [rf"\| Entropy r \|.* {INTERVAL}", "## Confidence neurons"]),
+    Run(
+        f"experiments/tasks.py {STUDY} --data {{task_files}} --tasks triviaqa nq",
+        ["triviaqa .*80 questions", "nq .*90 questions"],
+        writes=["results/chat-tasks.md"],
+    ),
 ]
-NOT_RUN = {
-    "experiments/*.py": "They have no tiny size yet.",
-    "figures/make.py": "It has no tiny size yet.",
-}
 
 
-def test_every_script_is_run_or_has_a_reason():
+def test_every_script_is_run():
     sources = {path: path.read_text("utf-8") for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")}
     imports = "\n".join(re.findall(r"^ *(?:from|import) .*", "\n".join(sources.values()), re.MULTILINE))
     scripts = {
         path for path, text in sources.items() if "__main__" in text or not re.search(rf"\b{path.stem}\b", imports)
     }
-    excused = {path for pattern in NOT_RUN for path in ROOT.glob(pattern)}
-    assert scripts - excused == {ROOT / run.script for run in RUNS}, "Add a new script to RUNS, or to NOT_RUN."
-    assert all(any(ROOT.glob(pattern)) for pattern in NOT_RUN)
+    assert scripts == {ROOT / run.script for run in RUNS}, "Add a new script to RUNS."
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ class Prompts:
         return stored or subjects(self.tokens, [q.category for q in self.questions], self.session.text.frame)
 
     def at(self, position: int | str, *, may_be_empty: bool = False) -> list[Sequence[int]]:
-        """Each prompt's tokens at a position. Some may lack a part of the subject, but not all unless `may_be_empty`."""
+        """Each prompt's tokens at a position. Only with `may_be_empty` may all of them lack a part of the subject."""
         found = [subject.tokens(position) for subject in self.subjects]
         if isinstance(position, int) and not all(found):
             number = found.index([])
