@@ -16,9 +16,10 @@ from tests.grading.test_judge import Endpoint
 from tests.manual.examples import DOCS, examples_of, run_page
 from tests.views.browser import needs_chromium
 
+README = "../README.md"
 PAGES = sorted(page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md"))
 SET_UP_OF_THE_DOCSTRINGS = "reference/api.md"  # tests/test_examples.py runs it
-WITH_EXAMPLES = [page for page in PAGES if any(example.runs for example in examples_of(DOCS / page))]
+WITH_EXAMPLES = [page for page in (README, *PAGES) if any(example.runs for example in examples_of(DOCS / page))]
 
 
 def as_a_case(page):
@@ -58,8 +59,8 @@ def test_the_examples_run(page, judge, tmp_path, monkeypatch):
     run_page(DOCS / page, {"http://127.0.0.1:8080/v1": judge.url})
 
 
-def test_the_tutorial_and_every_guide_have_an_example_that_runs():
-    assert {"tutorial.md", *(page for page in PAGES if page.startswith("guides/"))} <= set(WITH_EXAMPLES)
+def test_the_readme_the_tutorial_and_every_guide_have_an_example_that_runs():
+    assert {README, "tutorial.md", *(page for page in PAGES if page.startswith("guides/"))} <= set(WITH_EXAMPLES)
 
 
 def test_the_home_page_links_to_every_other():
