@@ -1,6 +1,7 @@
 """`Features` by itself, with no model."""
 
 import copy
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -65,6 +66,35 @@ def test_a_dictionary_computes_in_its_own_dtype(dtype):
     torch.testing.assert_close(ml.Features(dictionary).rows([4]), dictionary.W_dec[4:5].detach().float())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_huge_bias_does_not_blur_the_rows(dtype):
+    """Gemma 3's residual stream has numbers in the ten thousands, and so has the bias of a dictionary for it."""
+    published, bare = sae("without b_dec"), Bare()
+    published.b_dec.data[3] = 3e4
+    bare.reader, bare.writer = bare.reader.to(dtype), bare.writer.to(dtype)
+    bare.decode = lambda activations: activations @ bare.writer + published.b_dec
+    for dictionary, rows in ((published.to(dtype), published.W_dec), (bare, bare.writer)):
+        torch.testing.assert_close(ml.Features(dictionary).rows(range(48)), rows.detach().float(), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["layer_norm", "directions"])
+def test_a_function_of_a_whole_dictionary_sets_each_feature(kind):
+    features = ml.Features(X[:5] + 4, "resid_post", 1) if kind == "directions" else ml.Features(sae(kind, size=5))
+    values = dict(enumerate([0.0, 1.0, 2.0, 0.0, 4.0]))
+    edited = features.replaced(X, None, 5, torch.tensor([*values.values()]).expand(7, 5))
+    if kind == "directions":
+        torch.testing.assert_close(edited @ features.rows(range(5)).T, torch.tensor([[*values.values()]] * 7))
+    else:
+        torch.testing.assert_close(edited, with_features_set(sae(kind, size=5), X, values))
+
+
+def test_a_direction_can_be_pickled():
+    site = ml.Features(X, "resid_post", 1)[2]
+    again = pickle.loads(pickle.dumps(site))
+    assert again == site
+    assert torch.equal(set_everywhere(again.component, X, {2: 0.0}), set_everywhere(site.component, X, {2: 0.0}))
+
+
 @settings(max_examples=25)
 @given(st.integers(0, 99), st.integers(1, 6), st.booleans())
 def test_zeroing_directions_projects_out_their_span(seed, count, repeats):
@@ -108,6 +138,15 @@ class Normalising(Bare):
         return super().decode(activations) * self.size
 
 
+class Curved(Bare):
+    def decode(self, activations):
+        return super().decode(activations).tanh()
+
+
+class OfAnyWidth(Bare):
+    encode = decode = staticmethod(torch.relu)
+
+
 def transcoder():
     sae_lens = pytest.importorskip("sae_lens")
     config = sae_lens.TranscoderConfig(
@@ -128,6 +167,8 @@ def in_training():
         (lambda: ml.Features(transcoder()), "transcoder"),
         (lambda: ml.Features(in_training()), "save_inference_model"),
         (lambda: ml.Features(Normalising()), "normalize_activations"),
+        (lambda: ml.Features(Curved()), "one fixed row for each feature"),
+        (lambda: ml.Features(OfAnyWidth()), "Set its cfg.d_in"),
         (lambda: ml.Features(Bare("blocks.1.hook_resid_mid")), "cannot read or edit"),
         (lambda: ml.Features(Bare("hook_embed")), "cannot read or edit"),
         (lambda: ml.Features(Bare(None)), "hook_name"),

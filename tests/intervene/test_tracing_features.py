@@ -224,6 +224,19 @@ def test_a_planted_direction_is_the_circuit_and_beats_random_ones(model, oracle)
     assert "random directions" in circuit.caveats[-1]
 
 
+def test_slanted_directions_of_two_dictionaries_are_patched_together(model, oracle):
+    """Neither is the pairs' one difference, but their span holds it."""
+    sites = Sites(oracle)
+    pairs = [(torch.tensor([5, 20 + n, 40]), torch.tensor([5, 20 + n, 44])) for n in range(12)]
+    _, signs = towards_the_source(sites, pairs)
+    planted = sites.read(pairs[0][0], "resid_pre", 0)[-1] - sites.read(pairs[0][1], "resid_pre", 0)[-1]
+    both = [ml.Features(planted + side * 0.6 * planted.flip(0), "resid_pre", 0) for side in (1, -1)]
+    options = {"target": 0.999, "n_random": 0, "metric": lambda logits, pair: (logits * signs[pair]).mean(-1)}
+    circuit = ml.find_circuit(model, pairs, both, **options)
+    assert set(circuit.sites) == {features[0] for features in both}
+    assert (circuit.recovered, circuit.necessity.value) == pytest.approx((1, 1), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("features", "options", "words"),
     [

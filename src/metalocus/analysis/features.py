@@ -156,7 +156,7 @@ def _check_features(features: Features, groups: Groups, hook: str, states: Float
     if features.are_directions:
         known = torch.from_numpy(groups.known)
         difference = states[known].mean(0) - states[~known].mean(0)
-        if features.encode(difference[None]).abs().max() > (1 - 1e-6) * difference.norm():
+        if features.encode(difference[None]).abs().max() > (1 - 1e-5) * difference.norm():
             warn(
                 "One of these directions is the difference between the groups' means on these very questions, so it "
                 "can pass the test even where the groups do not differ. Fit it on one part of cache.split(), and sweep "

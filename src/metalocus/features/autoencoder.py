@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from threading import RLock
 from typing import Any
 
@@ -19,7 +20,8 @@ from metalocus.sites import COMPONENTS
 NUMBERS_AT_ONCE = 2**22  # tokens × features of one call to the autoencoder
 WIDEST = 2**15
 PROBE_SIZES = (1.0, 3.0, 10.0, 30.0)
-LOUD = 256.0  # an activation whose decoded row stands far above the rounding of the decoder's bias
+# An activation whose decoded row stands far above the rounding of the decoder's bias, even of a huge one.
+LOUD, LOUD_IN_FLOAT16 = 2.0**24, 2.0**8
 # What SAELens's `encode` leaves on the autoencoder for its `decode`.
 STATE = ("x_norm_coeff", "ln_mu", "ln_std", "d_head", "reshape_fn_in")
 # For each `normalize_activations` that acts token by token, what `decode` multiplies a token's decoder rows by.
@@ -74,14 +76,7 @@ class Autoencoder:
             return self._as_trained(x) - self.sae.decode(activations).flatten(1).to(x)
 
     def rows(self, units: Int[np.ndarray, " unit"], device: torch.device) -> Float[Tensor, "unit width"]:
-        if self._reads_rows_from_weights:
-            return self._rows_of_weights(units).to(device)
-        parts = []
-        for some in np.array_split(units, 1 + len(units) * self.size // NUMBERS_AT_ONCE):
-            one_each = torch.zeros(len(some), self.size, device="cpu")
-            one_each[np.arange(len(some)), some] = LOUD
-            parts.append(self._decoded(one_each, self._probe[:1].expand(len(some), -1)) / LOUD)
-        return torch.cat(parts).to(device)
+        return (self._rows_of_weights if self._reads_rows_from_weights else self._rows_by_decoding)(units).to(device)
 
     def scale(self, x: Float[Tensor, "token width"]) -> Float[Tensor, "token 1"]:
         return (
@@ -91,11 +86,12 @@ class Autoencoder:
     def shift(
         self,
         changes: Float[Tensor, "token unit"],
-        is_set: Bool[np.ndarray, "token unit"],
         units: Int[np.ndarray, " unit"],
+        is_set: Bool[np.ndarray, "token unit"] | None = None,
     ) -> Float[Tensor, "token width"]:
-        """What these changes of activations add to the reconstruction, before its `scale`."""
-        return (changes * to_device(is_set, changes.device, changes.dtype)) @ self.rows(units, changes.device)
+        """What the changes that are set, by default all, add to the reconstruction, before its `scale`."""
+        made = changes if is_set is None else changes * to_device(is_set, changes.device, changes.dtype)
+        return made @ self.rows(units, changes.device)
 
     def _as_trained(self, x: Float[Tensor, "token width"]) -> Float[Tensor, "token width"]:
         """Centring a model's writing weights does no more than take each vector's own mean from it."""
@@ -105,9 +101,7 @@ class Autoencoder:
     def _having_encoded(self, x: Float[Tensor, "token width"]) -> Iterator[Float[Tensor, "token feature"]]:
         """The activations, which may be decoded once within. Afterwards the autoencoder is as it was."""
         sae, attributes = self.sae, getattr(self.sae, "__dict__", {})
-        weight = next(sae.parameters(), None) if isinstance(sae, torch.nn.Module) else getattr(sae, "W_enc", None)
-        device = getattr(weight, "device", None) or getattr(sae, "device", "cpu")
-        given = self._as_trained(x).to(device, weight.dtype if isinstance(weight, Tensor) else torch.float32)
+        given = self._as_trained(x).to(*_device_and_dtype(sae))
         flattens_heads = getattr(sae, "hook_z_reshaping_mode", getattr(sae.cfg, "reshape_activations", "") == "hook_z")
         with _IN_USE, torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
             before = {name: attributes[name] for name in STATE if name in attributes}
@@ -124,10 +118,19 @@ class Autoencoder:
     def _decoded(self, activations: Float[Tensor, "token feature"], x: Float[Tensor, "token width"]) -> Tensor:
         """The decoder's rows, weighted by the activations: `decode` at tokens `x`, less its bias and scale."""
         with self._having_encoded(x) as own:
-            total = self.sae.decode(activations.to(own))
+            loud = LOUD_IN_FLOAT16 if own.dtype == torch.float16 else LOUD
+            total = self.sae.decode((loud * activations).to(own))
         with self._having_encoded(x) as own:
             bias = self.sae.decode(torch.zeros_like(own))
-        return (total.float() - bias.float()).flatten(1).cpu() / self.scale(x)
+        return (total.float() - bias.float()).flatten(1).cpu() / (loud * self.scale(x))
+
+    def _rows_by_decoding(self, units: Int[np.ndarray, " unit"]) -> Float[Tensor, "unit width"]:
+        parts = []
+        for some in np.array_split(units, 1 + len(units) * self.size // NUMBERS_AT_ONCE):
+            one_each = torch.zeros(len(some), self.size, device="cpu")
+            one_each[np.arange(len(some)), some] = 1
+            parts.append(self._decoded(one_each, self._probe[:1].expand(len(some), -1)))
+        return torch.cat(parts)
 
     def _rows_of_weights(self, units: Int[np.ndarray, " unit"]) -> Float[Tensor, "unit width"]:
         weights = self.sae.W_dec.detach()
@@ -136,12 +139,17 @@ class Autoencoder:
         return torch.nn.functional.normalize(rows, dim=1) if is_rescaled else rows
 
     def _width_by_trial(self) -> int:
-        """For an autoencoder whose config does not say: the width that it gives back unchanged."""
-        for width in range(2, WIDEST):
-            with suppress(RuntimeError, ValueError, AssertionError):
-                if self.error(torch.ones(1, width, device="cpu")).shape == (1, width):
-                    return width
-        raise InputError("The dictionary's encode and decode take no vector of any width. Set its cfg.d_in.")
+        """For an autoencoder whose config does not say: the one width that it gives back unchanged."""
+
+        def takes(width: int) -> bool:
+            with suppress(RuntimeError, ValueError, IndexError, AssertionError):
+                return self.error(torch.ones(1, width, device="cpu")).shape == (1, width)
+            return False
+
+        width = next(filter(takes, range(2, WIDEST)), None)
+        if width is None or takes(2 * width):
+            raise InputError("The dictionary's encode and decode do not show how wide its input is. Set its cfg.d_in.")
+        return width
 
     def _checked_activations(self) -> Float[Tensor, "token feature"]:
         """Of the probe. Tokens of many prompts arrive together, so each must be encoded by itself."""
@@ -164,21 +172,32 @@ class Autoencoder:
         """Whether `W_dec` holds the decoder's rows. Reading them there is far quicker than decoding each feature."""
         units = np.unique(np.linspace(0, self.size - 1, 16).astype(int))
         activations = torch.zeros(len(self._probe), self.size, device="cpu")
-        activations[:, units] = LOUD * torch.linspace(0.5, 1, len(units), device="cpu")
+        activations[:, units] = torch.linspace(0.5, 1, len(units), device="cpu")
         decoded = self._decoded(activations, self._probe)
 
-        def is_decoded(expected: Tensor) -> bool:
-            return bool(((decoded - expected).norm(dim=1) <= 0.02 * decoded.norm(dim=1)).all())
+        def explain_it(rows: Float[Tensor, "unit width"]) -> bool:
+            missed = decoded - activations[:, units] @ rows.cpu()
+            return bool((missed.norm(dim=1) <= 0.02 * decoded.norm(dim=1)).all())
 
-        if not is_decoded(decoded[0]):
-            raise InputError(
-                "The dictionary's decoder depends on the token in a way that its config does not describe. If it "
-                f"normalises its input, set cfg.normalize_activations to one of {', '.join(map(str, SCALES))}."
-            )
         weights = getattr(self.sae, "W_dec", None)
-        if not isinstance(weights, Tensor) or weights.shape != (self.size, self.width):
+        has_weights = isinstance(weights, Tensor) and weights.shape == (self.size, self.width)
+        if has_weights and explain_it(self._rows_of_weights(units)):
+            return True
+        if explain_it(self._rows_by_decoding(units)):
             return False
-        return is_decoded(activations[0, units] @ self._rows_of_weights(units).cpu())
+        raise InputError(
+            "The dictionary's decoder does not add up one fixed row for each feature. If that is because it normalises "
+            f"its input, set cfg.normalize_activations to one of {', '.join(map(str, SCALES))}."
+        )
+
+
+def _device_and_dtype(sae: Any) -> tuple[torch.device | str, torch.dtype]:
+    """Those of its first matrix. They are looked up at each call, since its owner may move it."""
+    weights = sae.parameters() if isinstance(sae, torch.nn.Module) else [getattr(sae, "W_enc", None)]
+    for value in chain(weights, getattr(sae, "__dict__", {}).values()):
+        if isinstance(value, Tensor) and value.ndim == 2 and value.is_floating_point():
+            return value.device, value.dtype
+    return getattr(sae, "device", "cpu"), torch.float32
 
 
 def _checked_metadata(sae: Any) -> Any:

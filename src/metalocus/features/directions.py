@@ -24,6 +24,17 @@ class Directions:
         self.vectors = _unit_vectors(vectors)
         self.size, self.width = self.vectors.shape
         self.identity = self.fingerprint = xxhash.xxh64_hexdigest(self.vectors.numpy().tobytes()) + f"/{self.width}"
+        self._start_caches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not callable(value)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_caches()
+
+    def _start_caches(self) -> None:
+        """They cannot be pickled, and a result that names a direction should be."""
         self._on = cache(self.vectors.to)
         self._dual = lru_cache(maxsize=64)(self._dual_basis)
 
@@ -39,13 +50,15 @@ class Directions:
     def shift(
         self,
         changes: Float[Tensor, "token unit"],
-        is_set: Bool[np.ndarray, "token unit"],
         units: Int[np.ndarray, " unit"],
+        is_set: Bool[np.ndarray, "token unit"] | None = None,
     ) -> Float[Tensor, "token width"]:
-        """The shortest step that changes each projection that `is_set` by just so much.
+        """The shortest step that changes each projection that `is_set`, by default all, by just so much.
 
         Directions need not be orthogonal, so a step along one also moves the projections on the others.
         """
+        if is_set is None:
+            return changes @ self._dual(tuple(units.tolist()), changes.device)
         steps = changes.new_zeros(len(changes), self.width)
         sets, set_of_token = np.unique(is_set, axis=0, return_inverse=True)
         for number, chosen in enumerate(sets):

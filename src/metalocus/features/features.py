@@ -1,5 +1,6 @@
 """A dictionary's features, as a component whose units they are."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from metalocus.backends.devices import to_device
 from metalocus.errors import InputError, checked_count, warn
 from metalocus.features.autoencoder import FOLDED, NUMBERS_AT_ONCE, Autoencoder
 from metalocus.features.directions import Directions
-from metalocus.sites import COMPONENTS, Component, Site, checked_component, is_whole_number
+from metalocus.sites import COMPONENTS, Component, Site, base_of, checked_component, is_whole_number
 
 Units = Sequence[int] | Int[np.ndarray, " unit"]
 TAG_LETTERS = "bcdfghjkmnpqrstvwxz"  # which spell no word, and cannot be taken for a number
@@ -216,8 +217,9 @@ class Features(Component):
         return changes * torch.cat(slopes, dim=-1)
 
     def replaced(self, activation: Tensor, unit: int | None, n_units: int, new: Float[Tensor, "token unit"]) -> Tensor:
-        tokens, units = np.indices(new.shape).reshape(2, -1)
-        return self.written(activation, tokens, units + (unit or 0), new.flatten(), adds=False)
+        units = np.arange(len(self)) if unit is None else np.array([unit])
+        old = self.encode(activation, units)
+        return self._moved(activation, self._dictionary.shift(new.to(old) - old, units))
 
     def written(
         self,
@@ -246,10 +248,14 @@ class Features(Component):
             step = grid @ self.rows(units, device)
         else:
             is_set = np.bincount(cells, minlength=grid.numel()).reshape(grid.shape) > 0
-            step = self._dictionary.shift(grid - self.encode(before, units), is_set, units)
-        after = before.to(torch.float32, copy=True)
-        after[:, self._columns] += step * self._dictionary.scale(self._own(before))
-        return activation.index_copy(0, edited_tokens, after.to(activation))
+            step = self._dictionary.shift(grid - self.encode(before, units), units, is_set)
+        return activation.index_copy(0, edited_tokens, self._moved(before, step))
+
+    def _moved(self, activation: Float[Tensor, "token width"], step: Float[Tensor, "token own_width"]) -> Tensor:
+        """The component's activation after a step in the dictionary's own scale."""
+        after = activation.to(torch.float32, copy=True)
+        after[:, self._columns] += step * self._dictionary.scale(self._own(activation))
+        return after.to(activation)
 
     def _own(self, activation: Float[Tensor, "token width"]) -> Float[Tensor, "token own_width"]:
         """The numbers that the dictionary reads: all of them, or one head's."""
@@ -276,3 +282,27 @@ class Features(Component):
 def features_of(site: Site) -> Features | None:
     """The dictionary that a site belongs to, unless it is one of the model's own."""
     return site.component if isinstance(site.component, Features) else None
+
+
+def is_a_direction(site: Site) -> bool:
+    return isinstance(site.component, Features) and site.component.are_directions
+
+
+def row_of(site: Site) -> Float[Tensor, "1 width"]:
+    """The decoder's row of one feature, or the unit vector of one direction."""
+    assert isinstance(site.component, Features)
+    return site.component.rows([site.unit or 0])
+
+
+def with_directions_joined(sites: Sequence[Site]) -> list[Site]:
+    """The plain directions at one place become one `Features`, so that setting one does not disturb another."""
+    together: dict[tuple[str, int], list[Site]] = defaultdict(list)
+    for site in filter(is_a_direction, sites):
+        together[base_of(site.component), site.layer].append(site)
+    moved = {}
+    for (component, layer), members in together.items():
+        if len({site.component for site in members}) > 1:
+            directions = list(dict.fromkeys(site.at("last") for site in members))
+            joined = Features(torch.cat(list(map(row_of, directions))), component, layer)
+            moved |= {site: joined[directions.index(site.at("last"))].at(site.position) for site in members}
+    return [moved.get(site, site) for site in sites]

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from metalocus.errors import InputError, NotTestableError, checked_count, checked_fraction
-from metalocus.features.features import Features
+from metalocus.features.features import Features, with_directions_joined
 from metalocus.intervene.arguments import session_for
 from metalocus.intervene.cells import Grid, Position, token_roles
 from metalocus.intervene.circuit_result import Circuit, HeldOut, has_gap, no_circuit, summarise
@@ -169,7 +169,7 @@ class _Half:
 def _units_by_block(sites: Sequence[Site]) -> dict[tuple[str | Component, int, Position], list[int] | None]:
     """The units of each component and block at each position, which one patch can take together."""
     together: dict[tuple[str | Component, int, Position], list] = defaultdict(list)
-    for site in sites:
+    for site in with_directions_joined(sites):
         together[site.component, site.layer, site.position].append(site.unit)
     return {where: None if None in units else units for where, units in together.items()}
 

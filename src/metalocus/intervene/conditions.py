@@ -11,10 +11,10 @@ from torch import Tensor
 
 from metalocus.capturing.prompts import Prompts
 from metalocus.engine.edits import ONWARD, Edit, Text
-from metalocus.features.features import Features, features_of
+from metalocus.features.features import features_of, is_a_direction, row_of, with_directions_joined
 from metalocus.intervene.controls import Coverage, random_directions, random_sets
 from metalocus.intervene.feature_controls import feature_controls
-from metalocus.sites import Site, base_of
+from metalocus.sites import Site
 from metalocus.text.align import stretches
 
 Vectors = Mapping[Site, Float[Tensor, " width"]]
@@ -63,7 +63,7 @@ def conditions(
         reference: The prompts over which an ablated site's mean is taken. Without them, it is replaced by zero.
     """
     backend = prompts.session.backend
-    site_sets = _with_random_sets(prompts, _with_directions_joined(ablated), n_random, rng)
+    site_sets = _with_random_sets(prompts, with_directions_joined(ablated), n_random, rng)
     steers = _with_random_steers(prompts, added, n_random, rng)
     every_site = {site for sites in site_sets for site in sites}
     if reference is None:
@@ -78,11 +78,11 @@ def conditions(
 
 def caveats_on_features(prompts: Prompts, draws: Sequence[Condition]) -> list[str]:
     """What a reader should know of an ablation of features or directions, which its test does not show."""
-    ablated, caveats = [site for site in draws[0].replaced if features_of(site) and not _is_a_direction(site)], []
+    ablated, caveats = [site for site in draws[0].replaced if features_of(site) and not is_a_direction(site)], []
     if silent := [site for site, moments in prompts.moments(ablated).items() if not moments.firing.any()]:
         named = repr(silent[0]) + f" and {len(silent) - 1} more" * (len(silent) > 1)
         caveats.append(f"{named} never fire{'s' * (len(silent) == 1)} at that position in these prompts.")
-    if len(draws) > 1 and any(map(_is_a_direction, draws[0].replaced)):
+    if len(draws) > 1 and any(map(is_a_direction, draws[0].replaced)):
         yours, *random = _distances(prompts, draws)
         if yours > MUCH_FARTHER * np.mean(random) > 0:
             caveats.append(
@@ -95,31 +95,13 @@ def caveats_on_features(prompts: Prompts, draws: Sequence[Condition]) -> list[st
 
 def _distances(prompts: Prompts, draws: Sequence[Condition]) -> list[float]:
     """For each draw, the root of the mean squared change in its ablated directions' activations."""
-    new = [{site: value for site, value in draw.replaced.items() if _is_a_direction(site)} for draw in draws]
+    new = [{site: value for site, value in draw.replaced.items() if is_a_direction(site)} for draw in draws]
     old = prompts.moments([site for values in new for site in values])
     squares = [
         torch.cat([old[site].square - 2 * value * old[site].mean + value**2 for site, value in values.items()]).sum()
         for values in new
     ]
     return torch.stack(squares).clamp(min=0).sqrt().tolist()
-
-
-def _is_a_direction(site: Site) -> bool:
-    return (features := features_of(site)) is not None and features.are_directions
-
-
-def _with_directions_joined(sites: list[Site]) -> list[Site]:
-    """Plain directions at one place become one `Features`, so that their whole span is ablated at once."""
-    together: dict[tuple[str, int], list[Site]] = defaultdict(list)
-    for site in filter(_is_a_direction, sites):
-        together[base_of(site.component), site.layer].append(site)
-    moved = {}
-    for (component, layer), members in together.items():
-        if len({site.component for site in members}) > 1:
-            directions = list(dict.fromkeys(site.at("last") for site in members))
-            joined = Features(torch.cat(list(map(_row_of, directions))), component, layer)
-            moved |= {site: joined[directions.index(site.at("last"))].at(site.position) for site in members}
-    return [moved.get(site, site) for site in sites]
 
 
 def _with_random_sets(
@@ -147,12 +129,6 @@ def _with_random_steers(prompts: Prompts, added: Vectors, n_random: int, rng: np
     for draw, others in enumerate(_with_random_sets(prompts, steered_features, n_random, rng, may_fire_less=True)):
         steer = {site: by_draw[draw] for site, by_draw in vectors.items()}
         for site, other in zip(steered_features, others, strict=True):
-            steer[other] = added[site] * _row_of(site).norm() / _row_of(other).norm().clamp(min=1e-12)
+            steer[other] = added[site] * row_of(site).norm() / row_of(other).norm().clamp(min=1e-12)
         steers.append({site: value.to(prompts.session.backend.device) for site, value in steer.items()})
     return steers
-
-
-def _row_of(site: Site) -> Float[Tensor, "1 width"]:
-    features = features_of(site)
-    assert features is not None
-    return features.rows([site.unit or 0])
