@@ -1,6 +1,7 @@
 """The places in a model that can be read and edited, and their names in TransformerLens."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -44,6 +45,13 @@ class Component:
     """Whether each unit has an attention pattern."""
     stream: int | None = None
     """For the residual stream itself: how many blocks after its own it enters."""
+    fingerprint: str = ""
+    """For a dictionary: letters that come from its weights, and tell it from others."""
+
+    @property
+    def tag(self) -> str:
+        """As much of its fingerprint as is ever shown."""
+        return self.fingerprint[:4]
 
     @property
     def has_units(self) -> bool:
@@ -161,13 +169,32 @@ class Site:
         return replace(self, position=position)
 
     def __str__(self) -> str:
+        """The names of edges rest on this, and must tell dictionaries apart."""
+        tag = component_of(self.component).tag
+        return f"{self._name}#{tag}" if tag else self._name
+
+    def __repr__(self) -> str:
+        return self._name if self.position == "last" else f"{self._name}@{self.position}"
+
+    @property
+    def _name(self) -> str:
         if self.unit is None:
             return f"L{self.layer} {self.component}"
         component = component_of(self.component)
         return f"L{self.layer}{component.letter}{self.unit}{component.suffix}"
 
-    def __repr__(self) -> str:
-        return str(self) if self.position == "last" else f"{self}@{self.position}"
+
+def names_of(sites: Sequence[Site]) -> list[str]:
+    """The names of sites that stand side by side, without their positions."""
+    return [repr(site.at("last")) + tag for site, tag in zip(sites, tags_of(sites), strict=True)]
+
+
+def tags_of(sites: Sequence[Site]) -> list[str]:
+    """What must follow each site's name: nothing, unless another dictionary of its block is among them."""
+    components = [component_of(site.component) for site in sites]
+    places = [(site.layer, component.noun) for site, component in zip(sites, components, strict=True)]
+    n_alike = Counter(place for place, _ in set(zip(places, components, strict=True)))
+    return [f" ({own.tag})" if n_alike[place] > 1 else "" for place, own in zip(places, components, strict=True)]
 
 
 def position_order(position: int | str) -> tuple[int, int]:

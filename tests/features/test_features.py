@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import metalocus as ml
+from metalocus.sites import names_of
 from tests.dictionaries import KINDS, Bare, sae, with_features_set
 
 X = 3 * torch.randn(7, 32, generator=torch.Generator().manual_seed(1)) + 1
@@ -112,16 +113,20 @@ def test_a_direction_is_read_and_raised_along_its_unit_vector():
     torch.testing.assert_close(set_everywhere(features, X, {0: 2.0}, adds=True), X + 2 * unit)
 
 
-def test_sites_of_different_dictionaries_differ_and_print_differently():
+def test_sites_have_plain_names_and_show_their_dictionary_only_beside_another():
     first, vectors = Bare(), torch.eye(32)
     made = [ml.Features(first), ml.Features(Bare(seed=1)), ml.Features(Bare("blocks.1.hook_mlp_out"))]
     made += [ml.Features(own, name, 1) for own in (vectors, -vectors) for name in ("resid_post", "mlp_out")]
     sites = [features[3] for features in made] + [ml.Site("neuron", 1, 3)]
-    assert len(set(sites)) == len(set(map(str, sites))) == len(sites)
+    assert len(set(sites)) == len(set(names_of(sites))) == len(sites)
     assert {ml.Features(first)[3], ml.Features(vectors.numpy(), "resid_post", 1)[np.int64(3)]} <= set(sites)
     moved = sites[0].at("subject")
     assert (moved.layer, moved.unit, moved.position, moved.at("last")) == (1, 3, "subject", sites[0])
-    assert repr(moved) == f"{sites[0]}@subject"
+    assert repr(moved) == "L1 feature 3@subject"
+    alone = [moved, made[0][4], sites[3], sites[-1]]
+    assert names_of(alone) == ["L1 feature 3", "L1 feature 4", "L1 direction 3", "L1N3"]
+    assert names_of(sites[:2])[0] == f"L1 feature 3 ({made[0].tag})"
+    assert repr(made[0]) == f"Features: 48 features of L1 resid_post ({made[0].tag})"
 
 
 def test_encoding_takes_few_tokens_at_a_time():

@@ -106,6 +106,23 @@ def test_a_function_gets_a_features_activation_and_sets_it(model, oracle):
     assert_answers(result, model, oracle, lambda *_: [("head", 1, at(slice(None), amplified))])
 
 
+def test_one_function_of_two_directions_makes_two_models(model):
+    first, second = (ml.edit(model, {ml.Features(one, "resid_post", 1)[0]: torch.relu}) for one in SLANTED[:2])
+    cache = ml.capture(first, ASKED, **BRIEFLY)
+    with pytest.warns(ml.MetalocusWarning, match="other hooks or edits"):
+        ml.generate(second, cache)
+
+
+def test_a_finding_names_a_direction_and_its_position_in_words(model):
+    first, second = ml.Features(SLANTED[:2], "resid_post", 1)
+    for sites, words in (
+        ([first], "L1 direction 0 is not"),
+        ([first.at("subject"), second.at("subject")], "L1 direction 0, L1 direction 1 at the subject's last token is"),
+        ([first.at(1), second], "L1 direction 0 at token 1, L1 direction 1 at the last token is"),
+    ):
+        assert f"mean-ablating {words}" in ml.ablate(model, ASKED, sites, n_random=0, **BRIEFLY).finding
+
+
 def test_activations_of_features_are_the_encoders(model, oracle):
     dictionary = Bare()
     features = ml.Features(dictionary)

@@ -221,6 +221,7 @@ def test_a_planted_direction_is_the_circuit_and_beats_random_ones(model, oracle)
     assert circuit.recovered == pytest.approx(1, abs=1e-3)
     assert len(circuit.random_sets) == 19
     assert "more so than random sets" in circuit.finding
+    assert "It has 1 site (L0 direction 4)," in circuit.finding
     assert "random directions" in circuit.caveats[-1]
 
 
@@ -234,6 +235,8 @@ def test_slanted_directions_of_two_dictionaries_are_patched_together(model, orac
     options = {"target": 0.999, "n_random": 0, "metric": lambda logits, pair: (logits * signs[pair]).mean(-1)}
     circuit = ml.find_circuit(model, pairs, both, **options)
     assert set(circuit.sites) == {features[0] for features in both}
+    assert set(circuit.frame.component) == {f"directions ({features.tag})" for features in both}
+    assert all(f"L0 direction 0 ({features.tag})" in circuit.finding for features in both)
     assert (circuit.recovered, circuit.necessity.value) == pytest.approx((1, 1), abs=1e-4)
 
 

@@ -75,7 +75,8 @@ class SiteFunction:
         inputs = [torch.as_tensor(size * noise, dtype=torch.float32, device="cpu") for size in (1, 30, 1000)]
         sketch = list(map(self._sketch, inputs))
         digits = " ".join(f"{number:.2e}" for number in sketch) if any(sketch) else f"{self._sketch(self.sample):.1e}"
-        return f"a function at {self.site!r} ({xxhash.xxh32_hexdigest(digits.encode())})"
+        dictionary = component_of(self.site.component).fingerprint
+        return f"a function at {self.site!r} ({xxhash.xxh32_hexdigest((digits + dictionary).encode())})"
 
     def _sketch(self, given: Activations) -> float:
         """The change that the function makes, along one random direction; 0 if that is mere rounding."""

@@ -28,7 +28,7 @@ class Turn(NamedTuple):
 
     adds: bool
     dictionary: str
-    """Empty for the component's own units."""
+    """Its fingerprint, or nothing for the component's own units."""
     number: int
     unit_width: int
 
@@ -71,7 +71,7 @@ class Hooks:
             value = _value_at(edit, positions[first:last]).reshape((last - first) * len(units), -1)
             write = numbers[first:last], units, value
             if isinstance(features := edit.component, Features):
-                self._writes[edit.hook][Turn(edit.adds, str(features), 0, 1), features].append(write)
+                self._writes[edit.hook][Turn(edit.adds, features.fingerprint, 0, 1), features].append(write)
                 continue
             # Each text's first edit of a hook goes in at once, then each one's second, so none of them overlap.
             self._writes[edit.hook][Turn(edit.adds, "", turns[edit.hook], value.shape[1]), None].append(write)

@@ -17,7 +17,7 @@ from metalocus.features.directions import Directions
 from metalocus.sites import COMPONENTS, Component, Site, base_of, checked_component, is_whole_number
 
 Units = Sequence[int] | Int[np.ndarray, " unit"]
-TAG_LETTERS = "bcdfghjkmnpqrstvwxz"  # which spell no word, and cannot be taken for a number
+CONSONANTS = "bcdfghjkmnpqrstvwxz"  # which spell no word, and cannot be taken for a number
 POOR = 0.5  # the share of the variance above which a reconstruction's error brings a warning
 
 
@@ -28,8 +28,6 @@ class Features(Component):
     feature adds (new − old) times its decoder row, so what the autoencoder fails to reconstruct stays as it is. A
     plain direction's activation is the projection on its unit vector, so setting it to zero projects it out.
 
-    Feature 7 of block 20 prints as `L20F7#kqzt`, and a direction as `L20D7#kqzt`. The letters tell dictionaries apart.
-
     Args:
         dictionary: An autoencoder with SAELens's `encode`, `decode` and `cfg.metadata.hook_name`. Or plain directions
             of shape `[direction, width]`.
@@ -38,8 +36,8 @@ class Features(Component):
 
     Example:
         >>> known = ml.Features(cache.direction(20), "resid_post", 20)
-        >>> len(known), known[0].layer, known[0].unit, known[0].at("subject").position
-        (1, 20, 0, 'subject')
+        >>> len(known), known[0], known[0].at("subject").position
+        (1, L20 direction 0, 'subject')
     """
 
     component: str
@@ -70,17 +68,16 @@ class Features(Component):
             )
         self.width, head = self._dictionary.width, self._dictionary.head
         self._columns = slice(None) if head is None else slice(head * self.width, (head + 1) * self.width)
-        digest = xxhash.xxh32_digest(f"{self._dictionary.fingerprint} {self.component} {head}".encode())
-        tag = "".join(TAG_LETTERS[byte % len(TAG_LETTERS)] for byte in digest)
+        digest = xxhash.xxh64_digest(f"{self._dictionary.fingerprint} {self.component} {head}".encode())
         noun = "direction" if self.are_directions else "feature"
         base = COMPONENTS[self.component]
         super().__init__(
             base.hook,
             noun,
-            noun[0].upper(),
-            f"#{tag}",
+            letter=f" {noun} ",
             seen_by_later_tokens=base.seen_by_later_tokens,
             stream=base.stream,
+            fingerprint="".join(CONSONANTS[byte % len(CONSONANTS)] for byte in digest),
         )
 
     def __len__(self) -> int:
@@ -99,16 +96,15 @@ class Features(Component):
         return hash(self._identity)
 
     def __str__(self) -> str:
-        return f"{self.noun}s{self.suffix}"
+        return f"{self.noun}s"
 
     def __repr__(self) -> str:
-        return (
-            f"Features{self.suffix}: {len(self):,} {self.noun}{'s' * (len(self) > 1)} of L{self.layer} {self.component}"
-        )
+        count = f"{len(self):,} {self.noun}{'s' * (len(self) > 1)}"
+        return f"Features: {count} of L{self.layer} {self.component} ({self.tag})"
 
     @property
     def _identity(self) -> tuple[object, ...]:
-        return self._dictionary.identity, self.component, self.layer, self.suffix
+        return self._dictionary.identity, self.component, self.layer, self.fingerprint
 
     @property
     def are_directions(self) -> bool:

@@ -19,8 +19,8 @@ from metalocus.intervene.controls import (
     within_noise,
 )
 from metalocus.intervene.metrics import PairMetric
-from metalocus.intervene.trace_finding import MORE_ALIKE
-from metalocus.sites import Site
+from metalocus.intervene.trace_finding import MORE_ALIKE, sites_in_words
+from metalocus.sites import Site, names_of, tags_of
 from metalocus.stats import LEVEL, Effect, ratio
 from metalocus.stats.recovery import gap_test, recovery
 from metalocus.views.explanations import circuit_figure
@@ -59,7 +59,8 @@ class Circuit(Result):
         return float(self.random_sets.mean()) if len(self.random_sets) else float("nan")
 
     def plot(self) -> Figure:
-        return circuit_figure(self.frame, self.curve, self.random_sets, self.target, self._roles)
+        named = self.frame.assign(site=names_of(self.sites))
+        return circuit_figure(named, self.curve, self.random_sets, self.target, self._roles)
 
 
 @dataclass(frozen=True)
@@ -116,13 +117,12 @@ def summarise(
 ) -> Circuit:
     sites: list[Site] = chosen["site"].tolist()
     where = {name: [getattr(site, name) for site in sites] for name in ("layer", "unit", "position")}
-    where["component"] = [str(site.component) for site in sites]
-    names = list(map(repr if len({site.position for site in sites}) > 1 else str, sites))
+    where["component"] = [f"{site.component}{tag}" for site, tag in zip(sites, tags_of(sites), strict=True)]
     return Circuit(
         frame=chosen.assign(**where).astype({"unit": "Int64"})[COLUMNS],
         caveats=_caveats(sites),
         sites=sites,
-        **scored("site", names, curve, held_out, metric, target, n_choosing, seed),
+        **scored("site", sites_in_words(sites), curve, held_out, metric, target, n_choosing, seed),
     )
 
 

@@ -14,7 +14,7 @@ from metalocus.engine.edits import ONWARD, Edit, Text
 from metalocus.features.features import features_of, is_a_direction, row_of, with_directions_joined
 from metalocus.intervene.controls import Coverage, random_directions, random_sets
 from metalocus.intervene.feature_controls import feature_controls
-from metalocus.sites import Site
+from metalocus.sites import Site, names_of
 from metalocus.text.align import stretches
 
 Vectors = Mapping[Site, Float[Tensor, " width"]]
@@ -80,7 +80,7 @@ def caveats_on_features(prompts: Prompts, draws: Sequence[Condition]) -> list[st
     """What a reader should know of an ablation of features or directions, which its test does not show."""
     ablated, caveats = [site for site in draws[0].replaced if features_of(site) and not is_a_direction(site)], []
     if silent := [site for site, moments in prompts.moments(ablated).items() if not moments.firing.any()]:
-        named = repr(silent[0]) + f" and {len(silent) - 1} more" * (len(silent) > 1)
+        named = names_of(silent)[0] + f" and {len(silent) - 1} more" * (len(silent) > 1)
         caveats.append(f"{named} never fire{'s' * (len(silent) == 1)} at that position in these prompts.")
     if len(draws) > 1 and any(map(is_a_direction, draws[0].replaced)):
         yours, *random = _distances(prompts, draws)

@@ -11,6 +11,7 @@ from metalocus.cache.labels import is_custom
 from metalocus.features.features import features_of
 from metalocus.grading.judge import Judge
 from metalocus.intervene.controls import RANDOM_DRAWS, ControlTest, Standing, few_alternatives
+from metalocus.intervene.trace_finding import place_in_words, sites_in_words
 from metalocus.questions.question import Question
 from metalocus.sites import Site
 from metalocus.stats import Effect, Units, paired_means
@@ -179,4 +180,7 @@ def _on_answers(tests: pd.DataFrame, accuracy: pd.Series, n_ungraded: int, test:
 
 
 def _listed(sites: Sequence[Site]) -> str:
-    return ", ".join(map(repr, sites)) if len(sites) <= NAMED else f"{len(sites):,} sites"
+    """A position that they all share is said once, unless it is the usual one."""
+    names = ", ".join(sites_in_words(sites)) if len(sites) <= NAMED else f"{len(sites):,} sites"
+    position, *others = {site.position for site in sites}
+    return names if others or position == "last" else f"{names} at {place_in_words(position)}"

@@ -1,7 +1,7 @@
 """The words for a trace. A cell is named as mattering only if there is a gap to recover, and it passes the test."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ from jaxtyping import Float
 from metalocus.intervene.controls import differs_from_zero, within_noise
 from metalocus.intervene.metrics import PairMetric, left_out_note
 from metalocus.intervene.trace_data import TraceData
-from metalocus.sites import Component, Site, component_of
+from metalocus.sites import Component, Site, component_of, names_of
 from metalocus.stats.paired import FEWEST_PAIRS, pairs_needed
 from metalocus.views.result import blocks_in_words
 
@@ -31,6 +31,13 @@ PLACES = {
 
 def site_of(component: str | Component, cell: pd.Series) -> Site:
     return Site(component, cell["layer"], None if pd.isna(cell["unit"]) else cell["unit"], cell["position"])
+
+
+def sites_in_words(sites: Sequence[Site]) -> list[str]:
+    """Each one's name, and its position unless they all have the same."""
+    if len({site.position for site in sites}) == 1:
+        return names_of(sites)
+    return [f"{name} at {place_in_words(site.position)}" for name, site in zip(names_of(sites), sites, strict=True)]
 
 
 def agreement_of(cells: pd.DataFrame) -> float:
@@ -104,7 +111,7 @@ def _what_matters(data: TraceData, cells: pd.DataFrame, n_tested: int) -> list[s
         ]
     passing = cells[cells["significant"]]
     helping, opposing = passing[passing["recovered"] > 0], passing[passing["recovered"] < 0]
-    where = f", at {_place(data.positions[0], np.nan)}" if len(data.positions) == 1 else ""
+    where = f", at {place_in_words(data.positions[0])}" if len(data.positions) == 1 else ""
     scope = f"Of {len(cells):,} patches from source to target (one {component_of(data.component).noun} each{where})"
     named = helping.nlargest(NAMED, "recovered")
     best, least = (named["recovered"].max(), named["recovered"].min()) if len(named) else (0.0, 0.0)
@@ -174,7 +181,7 @@ def _stays(data: TraceData, cells: pd.DataFrame) -> list[str]:
     if not component_of(data.component).is_stream or holding.empty:
         return []
     stays = [
-        f"at {_place(position, rows['token'].iloc[0])} in {blocks_in_words(rows['layer'])}"
+        f"at {place_in_words(position, rows['token'].iloc[0])} in {blocks_in_words(rows['layer'])}"
         for position in data.positions
         if len(rows := holding[holding["position"] == position])
     ]
@@ -200,7 +207,7 @@ def _on_few_pairs(data: TraceData, cells: pd.DataFrame) -> list[str]:
     counts = cells.groupby("position", sort=False)["pairs"].first()
     if counts.empty:
         return []
-    places = [f"{_place(position, np.nan)} ({count} of {len(data.pairs)} pairs)" for position, count in counts.items()]
+    places = [f"{place_in_words(position)} ({count} of {len(data.pairs)} pairs)" for position, count in counts.items()]
     return [f"That leaves out tokens that few pairs have: {', '.join(places[:3])}{', …' * (len(places) > 3)}."]
 
 
@@ -224,8 +231,8 @@ def _error(estimated: pd.Series, exact: pd.Series) -> float:
 
 
 def _name(data: TraceData, cell: pd.Series) -> str:
-    name = f"block {cell['layer']}" if pd.isna(cell["unit"]) else str(site_of(data.component, cell))
-    return f"{name} at {_place(cell['position'], cell['token'])}" if len(data.positions) > 1 else name
+    name = f"block {cell['layer']}" if pd.isna(cell["unit"]) else names_of([site_of(data.component, cell)])[0]
+    return f"{name} at {place_in_words(cell['position'], cell['token'])}" if len(data.positions) > 1 else name
 
 
 def _listed(data: TraceData, cells: pd.DataFrame) -> str:
@@ -240,7 +247,7 @@ def as_share(share: float) -> str:
     return f"{share:.{0 if abs(share) >= 0.095 else 1}%}".replace("-", "−")
 
 
-def _place(position: Hashable, token: object) -> str:
+def place_in_words(position: Hashable, token: object = None) -> str:
     if position in PLACES:
         return PLACES[position]
     return f"token {_number(position, 0)}" + (f" {token!r}" if isinstance(token, str) else "")

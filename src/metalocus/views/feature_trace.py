@@ -26,7 +26,7 @@ def feature_trace_figure(
     by_size = cells.iloc[np.lexsort((-cells["shown"].abs(), cells["few_pairs"]))].drop_duplicates("unit")
     drawn = by_size.head(MOST_FEATURES).sort_values("shown", ascending=False).reset_index(drop=True)
     places = [position_label(cell.position, cell.token, roles.get(cell.position)) for cell in drawn.itertuples()]
-    names = [f"{features.letter}{unit}" for unit in drawn["unit"]]
+    names = list(map(str, drawn["unit"]))
     if len(positions) > 1:
         names = [f"{name}, {place.strip()}" for name, place in zip(names, places, strict=True)]
 
@@ -45,7 +45,7 @@ def feature_trace_figure(
             name=name,
             showlegend=True,
             hovertext=[
-                f"{names[row]}<br>" + (f"recovers {shown:.1%}" if as_shares else f"change {shown:.3g}")
+                f"{features.noun} {names[row]}<br>" + (f"recovers {shown:.1%}" if as_shares else f"change {shown:.3g}")
                 for row, shown in own["shown"].items()
             ],
             hoverinfo="text",
