@@ -295,7 +295,7 @@ def with_directions_joined(sites: Sequence[Site]) -> list[Site]:
     together: dict[tuple[str, int], list[Site]] = defaultdict(list)
     for site in filter(is_a_direction, sites):
         together[base_of(site.component), site.layer].append(site)
-    moved = {}
+    moved: dict[Site, Site] = {}
     for (component, layer), members in together.items():
         if len({site.component for site in members}) > 1:
             directions = list(dict.fromkeys(site.at("last") for site in members))

@@ -125,7 +125,7 @@ def _with_random_steers(prompts: Prompts, added: Vectors, n_random: int, rng: np
         for site, vector in added.items()
         if site not in steered_features
     }
-    steers = []
+    steers: list[Vectors] = []
     for draw, others in enumerate(_with_random_sets(prompts, steered_features, n_random, rng, may_fire_less=True)):
         steer = {site: by_draw[draw] for site, by_draw in vectors.items()}
         for site, other in zip(steered_features, others, strict=True):

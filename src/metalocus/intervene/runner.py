@@ -217,7 +217,7 @@ class PairBatch:
     ) -> Float[Tensor, "token units_width"]:
         """Some units' activations on one side. A dictionary encodes each token once, and only one pair's are held."""
         kept = self.kept(pair, side, component, layer, tokens)
-        if not isinstance(component, Features):
+        if not isinstance(component, Features) or units is None:
             return component_of(component).read(kept, units, self.backend.n_units(component, layer))
         if (key := (pair.number, side, component, tokens)) not in self._encoded:
             self._encoded = {other: held for other, held in self._encoded.items() if other[0] == pair.number}
