@@ -191,7 +191,7 @@ def test_bad_input_gets_a_clear_error(features, options, words):
 
 
 def test_groups_that_cannot_be_compared_get_a_clear_error():
-    with pytest.raises(ml.MetalocusError, match="Every category holds one group only"):
+    with pytest.raises(ml.MetalocusError, match="every category holds one group only"):
         ml.feature_sweep(planted(KNOWN, {}, KNOWN), AXES)
     with pytest.raises(ml.MetalocusError, match="at least 6 of each"):
         ml.feature_sweep(planted(np.arange(40) < 5, {}), AXES)
