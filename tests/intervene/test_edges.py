@@ -9,7 +9,7 @@ import transformer_lens
 import metalocus as ml
 from metalocus.backends.wiring import Wiring
 from metalocus.capturing.session import Session
-from metalocus.intervene.edge_circuit import EdgeHalf
+from metalocus.intervene.edge_circuit import EdgeHalf, in_whole_paths
 from metalocus.intervene.edge_graph import EdgeGraph
 from metalocus.intervene.metrics import checked_metric
 from metalocus.intervene.runner import Runner
@@ -173,6 +173,8 @@ def test_names_and_sites_choose_senders_and_receivers(model):
     assert by_name == ends(
         senders=senders, receivers=[ml.Site("head", 2, 3), ml.Site("mlp_out", 1), ml.Site("key", 1, 0)]
     )
+    moved = {"embedding@subject", "L0H1@-1", "L0 mlp_out@3"}  # as a result names them
+    assert ends(senders=moved)[0] == moved
     assert ends(layers=2, receivers="logits")[0] == {"embedding", "L2 mlp_out", *(f"L2H{head}" for head in range(4))}
 
 
@@ -185,6 +187,7 @@ def test_names_and_sites_choose_senders_and_receivers(model):
         ({"senders": "L1H0.q"}, "is not a sender"),
         ({"senders": ml.Site("neuron", 0, 1)}, "is not a sender"),
         ({"senders": "logits"}, "is not a sender"),
+        ({"senders": "L0H1@end"}, "no position 'end'"),
         ({"senders": [3]}, "is not a sender"),
         ({"senders": []}, "senders is empty"),
         ({"senders": "L7H0"}, "no layer 7"),
@@ -378,6 +381,34 @@ def test_a_circuit_of_edges_is_scored_on_held_out_pairs_as_plain_hooks_score_it(
     assert circuit.necessity.value == pytest.approx((source - cut) / (source - target), abs=1e-4)
     assert "not shown to recover more than 19 random sets" in circuit.finding  # any of its few heads will do
     assert {str(site) for site in circuit.sites} == {edge.sender for edge in circuit.edges} - {"embedding"}
+    assert circuit.frame.alone.abs().is_monotonic_decreasing
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_an_edge_waits_for_a_whole_path_and_no_set_recovers_less_for_that(family, both):
+    half = sets_of(both(family)[0], TWO)
+    order = np.random.default_rng(0).permutation(len(half.graph))
+    waited, names = in_whole_paths(half.graph, order), half.graph.frame(np.arange(len(order)))
+
+    def senders_behind(receiver):
+        if receiver.endswith((".k", ".v")) and family == "llama":
+            return {f"{receiver[:3]}{2 * int(receiver[3]) + head}" for head in (0, 1)}
+        return {receiver.partition(".")[0].replace("mlp_in", "mlp_out")}
+
+    def without_dead_ends(edges):
+        ends = {edge: (names.sender[edge], senders_behind(names.receiver[edge])) for edge in edges}
+        fed = {"embedding"}.union(*(behind for _, behind in ends.values()))
+        heard = {"logits", *(sender for sender, _ in ends.values())}
+        kept = {edge for edge, (sender, behind) in ends.items() if sender in fed and behind & heard}
+        return kept if kept == set(edges) else without_dead_ends(kept)
+
+    sizes = {size: len(without_dead_ends(order[:size])) for size in (20, 40, 80, len(order))}
+    assert 0 < sizes[40] < 40
+    for size, n_joined in sizes.items():
+        assert set(waited[:n_joined]) == without_dead_ends(order[:size])
+    whole, pruned = half.changes([order[:80], waited[: sizes[80]]]).T
+    assert np.abs(whole).min() > 1e-3
+    assert pruned == pytest.approx(whole, abs=1e-5)
 
 
 def test_random_sets_keep_a_circuits_blocks_and_paths(model):

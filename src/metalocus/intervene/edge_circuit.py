@@ -1,6 +1,6 @@
 """What `find_circuit` does in its own way for edges: ranking them, patching sets, random sets, and the result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -13,7 +13,7 @@ from plotly.graph_objects import Figure
 from metalocus.backends.wiring import HEAD_INPUTS, Wiring
 from metalocus.errors import InputError, checked_count
 from metalocus.intervene.circuit_result import Circuit, HeldOut, scored
-from metalocus.intervene.edge_graph import EMBEDDING, Edge, EdgeGraph, EdgeNumbers, edges_in
+from metalocus.intervene.edge_graph import EMBEDDING, Edge, EdgeGraph, EdgeNumbers, Receiver, edges_in
 from metalocus.intervene.edge_runs import check_wiring, patched_together, run_edges
 from metalocus.intervene.edges import checked_edge_method, measure_edges, patterns_of
 from metalocus.intervene.metrics import PairMetric
@@ -99,9 +99,9 @@ class EdgeHalf:
         return [pair.number for pair in self.pairs]
 
     def ranked(self) -> pd.Series:
-        """The share that each edge recovers alone, by its number, from the largest either way to the smallest."""
+        """The share that each edge recovers alone, by its number, in the order in which a circuit takes them."""
         effects = measure_edges(self.runner, self.graph, self.pairs, self.metric, self.method)
-        order = effects.largest()
+        order = in_whole_paths(self.graph, effects.largest())
         return pd.Series(ratio(effects.totals[order], effects.pairs["gap"].sum()), index=order)
 
     def changes(self, kept: Sequence[EdgeNumbers], cut: Sequence[EdgeNumbers] = ()) -> Float[np.ndarray, "pair set"]:
@@ -121,7 +121,7 @@ class EdgeHalf:
         block's heads shuffled, which keeps their blocks and paths. They are drawn freely only if that gives too few.
         """
 
-        def distinct(draw: Any) -> Iterator[EdgeNumbers]:
+        def distinct(draw: Callable[[], EdgeNumbers]) -> Iterator[EdgeNumbers]:
             seen, n_misses = {np.sort(edges).tobytes()}, 0
             while n_misses < MOST_MISSES:
                 drawn, n_misses = np.sort(draw()), n_misses + 1
@@ -138,6 +138,7 @@ class EdgeHalf:
     def summarise(
         self, chosen: pd.Series, curve: pd.Series, held_out: HeldOut, target: float, seed: int
     ) -> EdgeCircuit:
+        chosen = chosen.sort_values(key=abs, ascending=False, kind="stable")
         numbers = chosen.index.to_numpy()
         frame = self.graph.frame(numbers).assign(alone=chosen.to_numpy())
         edges, senders = edges_in(frame), [self.graph.senders[place] for place in self.graph.ends(numbers)[0]]
@@ -147,6 +148,7 @@ class EdgeHalf:
             caveats=(
                 f"Each edge is ranked by {how}, so one that matters only together with another is missed.",
                 "Edges that widen the gap are ranked by their size too, since the model uses them.",
+                "An edge is taken only as part of a whole path from the embedding to the logits.",
             ),
             sites=[site for site in dict.fromkeys(senders) if site != EMBEDDING],
             edges=edges,
@@ -174,3 +176,41 @@ class EdgeHalf:
         ]
         senders, receivers = graph.ends(edges)
         return graph.edges(senders + np.take(sender_moves, senders), receivers + np.take(receiver_moves, receivers))
+
+
+def in_whole_paths(graph: EdgeGraph, order: EdgeNumbers) -> EdgeNumbers:
+    """All of a model's edges in this order, except that each waits until it is on a path from embedding to logits.
+
+    Until then it adds nothing to a circuit: its sender hears of no difference, or no one hears of its receiver's.
+    A path is whole at the rank of its last-ranked edge, and an edge's turn comes with the first such path through it.
+    """
+    ranks, fed = np.argsort(order), _senders_fed(graph)
+    entering = np.split(ranks, np.cumsum(graph.n_senders)[:-1])  # for each receiver, by sender
+
+    reached, from_embedding = np.full(len(graph.senders), len(graph)), []
+    reached[0] = 0  # the embedding
+    for own, senders in zip(entering, fed, strict=True):
+        from_embedding.append(np.maximum(own, reached[: len(own)]))
+        reached[senders] = np.minimum(reached[senders], from_embedding[-1].min())
+
+    heard, to_logits = np.full(len(graph.senders), len(graph)), []
+    for own, senders in zip(entering[::-1], fed[::-1], strict=True):
+        to_logits.append(np.maximum(own, heard[senders].min() if senders else 0))
+        heard[: len(own)] = np.minimum(heard[: len(own)], to_logits[-1])
+
+    turns = np.maximum(np.concatenate(from_embedding), np.concatenate(to_logits[::-1]))
+    return np.lexsort((ranks, turns))
+
+
+def _senders_fed(graph: EdgeGraph) -> list[list[int]]:
+    """For each receiver, the places of the senders whose input it is: its heads, its MLP, or none for the logits."""
+    places = {(site.component, site.layer, site.unit): place for place, site in enumerate(graph.senders)}
+
+    def fed_by(receiver: Receiver) -> list[int]:
+        reader = receiver.reader
+        if reader.component not in HEAD_INPUTS:
+            return [places["mlp_out", reader.layer, None]] if reader.component == "mlp_out" else []
+        n_sharing = graph.wiring.backend.n_heads // reader.n_units
+        return [places["head", reader.layer, receiver.unit * n_sharing + head] for head in range(n_sharing)]
+
+    return list(map(fed_by, graph.receivers))

@@ -21,7 +21,7 @@ from metalocus.views.edges import EdgeDrawing
 EMBEDDING = Site("resid_pre", 0, position="all")
 EdgeNumbers = Int[np.ndarray, " edge"]
 _WRITTEN_AT = {"resid_pre": 0, "head": 1, "attn_out": 1, "mlp_out": 2, "resid_post": 2}  # stages within a block
-_NAME = re.compile(r"L(\d+)(?:H(\d+)(?:\.([qkv]))?| (\w+))")
+_PART = re.compile(r"L(?P<layer>\d+)(?:H(?P<head>\d+)(?:\.(?P<letter>[qkv]))?| (?P<whole>attn_out|mlp_out))")
 _SENDERS = "'embedding', a head such as 'L9H9', an MLP such as 'L0 mlp_out', or a feature of the residual stream"
 _RECEIVERS = "a head's query, key or value such as 'L8H6.v', an MLP such as 'L8 mlp_in', or 'logits'"
 
@@ -176,7 +176,7 @@ def _senders_of_block(wiring: Wiring, layer: int) -> list[Site]:
 
 def _senders_named(wiring: Wiring, given: Any) -> list[Site]:
     """A site's default position means all tokens here."""
-    site = EMBEDDING if isinstance(given, str) and given == "embedding" else _site_named(wiring, given, "senders")
+    site = _site_named(wiring, given, "senders")
     if site is not None:
         site = replace(site, position="all") if site.position == "last" else site
         if site.component in ("head", "attn_out") and site.unit is None:
@@ -211,9 +211,19 @@ def _receivers_named(wiring: Wiring, given: Any) -> list[Receiver]:
 
 def _site_named(wiring: Wiring, given: Any, argument: str) -> Site | None:
     """A site of this model, or `None` if that is neither a `Site` nor how one prints."""
-    if isinstance(given, str) and (match := _NAME.fullmatch(given)):
-        layer, head, letter, whole = match.groups()
-        inputs = {own: component for component, own in HEAD_INPUTS.items()}
-        if whole in (None, "attn_out", "mlp_out"):
-            given = Site(whole or inputs.get(letter, "head"), int(layer), None if head is None else int(head))
-    return wiring.backend.checked_site(given, argument) if isinstance(given, Site) else None
+    site = _parsed(given) if isinstance(given, str) else given
+    return wiring.backend.checked_site(site, argument) if isinstance(site, Site) else None
+
+
+def _parsed(name: str) -> Site | None:
+    """From a name such as `embedding`, `L8H6.v` or `L0 mlp_out@subject`."""
+    part, is_moved, place = name.partition("@")
+    if part == "embedding":
+        site = EMBEDDING
+    elif match := _PART.fullmatch(part):
+        inputs = {letter: component for component, letter in HEAD_INPUTS.items()}
+        component = match["whole"] or inputs.get(match["letter"], "head")
+        site = Site(component, int(match["layer"]), int(match["head"]) if match["head"] else None)
+    else:
+        return None
+    return site.at(int(place) if re.fullmatch(r"-?\d+", place) else place) if is_moved else site

@@ -13,7 +13,7 @@ from metalocus.console import Sentence
 from metalocus.errors import checked_count
 from metalocus.intervene.controls import differs_from_zero, within_noise
 from metalocus.intervene.edge_graph import Edge, EdgeNumbers, edges_in
-from metalocus.intervene.metrics import PairMetric, left_out_note
+from metalocus.intervene.metrics import CUSTOM, METRICS, left_out_note
 from metalocus.intervene.trace_finding import (
     MORE_ALIKE,
     NAMED,
@@ -62,7 +62,7 @@ class EdgeTrace(Shown):
         self,
         names: pd.DataFrame,
         effects: EdgeEffects,
-        metric: PairMetric,
+        metric: str,
         drawing: EdgeDrawing,
         seed: int,
         notes: tuple[str, ...],
@@ -119,7 +119,7 @@ class EdgeTrace(Shown):
         opening, *details = self._outcome()
         if self._effects.method == "attribution":
             details.append(checked_estimates(*self._checked))
-        gap = on_the_gap(self._metric, len(pairs), pairs["source"].mean(), pairs["target"].mean())
+        gap = on_the_gap(METRICS.get(self._metric, CUSTOM), len(pairs), *pairs[["source", "target"]].mean())
         return Sentence(" ".join([opening, gap, *details, *left_out_note(n_left_out, n_left_out + len(pairs))]))
 
     @property

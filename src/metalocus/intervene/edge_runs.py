@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -52,6 +52,15 @@ def _first_token(pair: TokenPair) -> int:
     return pair.changeable[0] if pair.changeable else pair.last.start
 
 
+class Point(NamedTuple):
+    """What one of a pair's runs between its two embeddings leaves for the estimates."""
+
+    streams: Mapping[int, Stream]
+    """Before each block whose readers have a norm."""
+    gradients: Sequence[Float[Tensor, "token width"]]
+    """At each reader's hook."""
+
+
 class Differences:
     """One pair's two runs, at the target's `tokens`: those from the first difference on, and any answer that is fed."""
 
@@ -90,11 +99,9 @@ class Differences:
         component, units = senders[0].component, [site.unit or 0 for site in senders]
         if isinstance(component, Features):
             return _feature_differences(component, units, one, other)
-        return (
-            self.wiring.heads[senders[0].layer].difference(one, other, units)
-            if component == "head"
-            else (one - other)[None]
-        )
+        if component == "head":
+            return self.wiring.heads[senders[0].layer].difference(one, other, units)
+        return (one - other)[None]
 
     def visit(self, component: str, layer: int, function: Callable[[Tensor], Tensor], hook: str = "") -> Visit:
         name = hook or hook_name(component, layer)
@@ -150,27 +157,24 @@ def estimates(graph: EdgeGraph, batch: PairBatch, steps: int) -> Iterator[tuple[
             trials.append(batch.trial(run.pair, [*batch.batch.scaled(towards_source, step / steps), *watching]))
             places.append(at_readers)
 
-    waiting: dict[int, list[tuple[dict[int, Stream], list[Tensor]]]] = {}
+    waiting: dict[int, list[Point]] = {}
     for number, gradients in batch.batch.gradients(trials, places, batch.metric):
         points = waiting.setdefault(number // steps, [])
-        points.append((streams[number].copy(), [gradient[0] for gradient in gradients]))
-        streams[number].clear()
+        points.append(Point(streams[number].copy(), [gradient[0] for gradient in gradients]))
+        streams[number].clear()  # or the trials would hold every pair's until the batch is done
         if len(points) == steps:
             run = runs[number // steps]
             yield run.pair, _scores(graph, run, waiting.pop(number // steps))
 
 
-def _scores(
-    graph: EdgeGraph, run: Differences, points: Sequence[tuple[Mapping[int, Stream], Sequence[Tensor]]]
-) -> Float[Tensor, " edge"]:
-    """From each point's stream before each block, and its gradient at each reader's hook."""
+def _scores(graph: EdgeGraph, run: Differences, points: Sequence[Point]) -> Float[Tensor, " edge"]:
     scores = torch.zeros(len(graph), device=run.batch.backend.device)
     for start in range(0, len(run.tokens), TOKENS_AT_ONCE):
         rows, by_reader = slice(start, start + TOKENS_AT_ONCE), []
         differences = run.of(graph.senders, rows).flatten(1)
         for place, (reader, units, n_senders) in enumerate(graph.by_reader()):
-            stream = torch.cat([streams[reader.layer][rows] for streams, _ in points]) if reader.norm else None
-            at_hook = torch.cat([gradients[place][rows] for _, gradients in points])
+            stream = torch.cat([point.streams[reader.layer][rows] for point in points]) if reader.norm else None
+            at_hook = torch.cat([point.gradients[place][rows] for point in points])
             mean = reader.gradient(stream, at_hook, units).unflatten(1, (len(points), -1)).mean(1)
             by_reader.append((mean.flatten(1) @ differences[:n_senders].T).flatten())
         scores += torch.cat(by_reader)
@@ -311,7 +315,7 @@ def check_wiring(runner: Runner, wiring: Wiring, pairs: Sequence[TokenPair]) -> 
     longest = max(pairs, key=lambda pair: len(pair.target))
     start = min(map(_first_token, pairs)) if backend.runs_users_code else max(0, len(longest.target) - PROBED)
     other = longest.target.copy()
-    other[start:] = (other[start:] % 64 + 33) % backend.d_vocab
+    other[start:] = (other[start:] % 64 + 33) % backend.d_vocab  # ordinary tokens, each unlike the one it replaces
     probe = replace(longest, source=other, changeable=range(start, len(other)))
 
     def read(batch: PairBatch) -> dict[int, np.ndarray]:
@@ -325,7 +329,9 @@ def check_wiring(runner: Runner, wiring: Wiring, pairs: Sequence[TokenPair]) -> 
         return {probe.number: on_host(backend, [torch.stack([errors, sizes]).square().sum(-1)])[0]}
 
     ((errors, sizes),) = run_edges(runner, "Checking", graph, [probe], ENTROPY, read).values()
-    if len(wrong := np.flatnonzero(np.cumsum(errors) > _tolerance(wiring) ** 2 * np.cumsum(sizes))):
+    # Each sender is judged together with those before it, since the rounding of a quiet one can exceed its own size.
+    wrong = np.flatnonzero(np.cumsum(errors) > _tolerance(wiring) ** 2 * np.cumsum(sizes))
+    if len(wrong):
         where = f"from block {graph.senders[wrong[0]].layer} on" if wrong[0] < len(graph.senders) else "at the logits"
         hooks = ". A hook of your own is on it, which may be the cause" * backend.runs_users_code
         raise wiring.undefined(f"all edges together do not give the model's own run, {where}{hooks}")

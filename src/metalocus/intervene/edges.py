@@ -61,7 +61,7 @@ def trace_edges(
     Args:
         senders: Names such as `"embedding"`, `"L9H9"` and `"L0 mlp_out"`, or `Site`s, which may be features of the
             residual stream. By default the embedding and every head and MLP. A site that is moved, as by
-            `.at("subject")` or `.at(-1)`, sends from those tokens alone.
+            `.at("subject")` or `.at(-1)`, sends from those tokens alone, and is named as in `"L9H9@subject"`.
         receivers: Names such as `"L8H6.v"`, `"L8 mlp_in"` and `"logits"`, or `Site`s. A head stands for its query, key
             and value. By default all.
         method: `"attribution"` estimates all edges at once, by EAP-IG. `"patch"` is exact, and runs the model again
@@ -94,7 +94,8 @@ def trace_edges(
             effects = _with_largest_patched(runner, graph, encoded, chosen, effects, check)
         patterns = patterns_of(session, encoded, graph.frame(effects.largest(MOST_DRAWN)))
     notes = [DEFAULT_PROMPT_USED] * (prompt is None and lack_a_prompt(sides)) + unused_answers_note(chosen, answers)
-    return EdgeTrace(graph.frame(np.arange(len(graph))), effects, chosen, graph.drawing(patterns), seed, tuple(notes))
+    names = graph.frame(np.arange(len(graph)))
+    return EdgeTrace(names, effects, chosen.name, graph.drawing(patterns), seed, tuple(notes))
 
 
 def checked_edge_method(method: object) -> str:
