@@ -1,3 +1,4 @@
+import pickle
 from functools import cache
 from importlib.metadata import version
 
@@ -289,6 +290,11 @@ def test_the_weights_gain_no_gradient_and_no_hook_stays(model):
     ml.trace_edges(model, TWO)
     assert all(weight.grad is None for weight in model.original_model.parameters())
     assert not Session(model, None).backend.runs_users_code
+
+
+def test_a_result_holds_neither_the_model_nor_the_metric(model):
+    traced = ml.trace_edges(model, TWO, metric=lambda logits, _: logits[:, 7], check=1, steps=1)
+    assert pickle.loads(pickle.dumps(traced)).finding == traced.finding
 
 
 def test_what_is_kept_does_not_grow_with_the_pairs(model):

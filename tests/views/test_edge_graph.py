@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -21,6 +22,18 @@ def test_each_edge_is_one_line_between_its_ends(traced):
 def test_an_edge_into_a_shared_value_ends_under_its_heads(model):
     (line, *_) = ml.trace_edges(model, PAIRS[:1], senders="L0H3", receivers="L2H1.v", method="patch").plot().data
     assert (line.x[0], line.y[0], line.x[-2], line.y[-2]) == (3, 0, 2.5, 0.5)
+
+
+def test_a_line_bends_around_a_head_that_is_not_its_end(model):
+    def middle_of_the_first_line(*senders):
+        traced = ml.trace_edges(model, PAIRS[:1], senders=senders, receivers=["L2H1.q"], method="patch")
+        lines = [line for line in traced.plot().data if line.legendgroup and line.showlegend is False]
+        points = np.concatenate([np.column_stack([line.x, line.y]) for line in lines]).reshape(len(senders), -1, 2)
+        return next(own[5] for own in points if own[0, 1] == 0)
+
+    past_nothing, past_a_head = (middle_of_the_first_line("L0H1", other) for other in ("L1H3", "L1H1"))
+    assert np.linalg.norm(past_nothing - (1, 1)) < 0.2
+    assert np.linalg.norm(past_a_head - (1, 1)) > 0.3
 
 
 def test_features_of_one_block_are_drawn_apart(model):

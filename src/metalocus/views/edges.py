@@ -2,13 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from jaxtyping import Float
+from scipy.spatial.distance import cdist
 
 from metalocus.views.attention import Folded, HeadPicker
 from metalocus.views.style import AMBER, GREEN, GREY, INK, PURPLE, SKY, axes, literal, panels
@@ -21,7 +23,10 @@ KINDS = {
     "logits": ("to the logits", INK),
 }
 STROKES = ((0.8, 0.4), (1.4, 0.6), (2.6, 0.75), (4.5, 0.9))  # width and opacity; each is for edges 3 times as large
-ROW_HEIGHT, CLOSE_ROW_HEIGHT, NODE_SIZE = 42, 32, 20  # pixels
+ROW_HEIGHT, CLOSE_ROW_HEIGHT, NODE_SIZE = 42, 32, 18  # pixels
+BESIDE_THE_GRAPH = 70  # pixels
+BENDS = np.array([0, 0.4, -0.4, 0.8, -0.8, 1.3, -1.3, 1.8, -1.8, 2.4, -2.4])  # to the right, in columns or rows
+CLEARANCE = 0.35  # from a node's centre, likewise
 LISTED = 5  # edges in a node's hover text
 _HEAD = re.compile(r"L(\d+)H(\d+)(?:\.([qkv]))?")
 
@@ -50,10 +55,12 @@ class EdgeDrawing:
         blocks = sorted(set(pd.concat([edges["sender_layer"], edges["receiver_layer"]]).dropna().tolist()))
         rows = {block: row for row, block in enumerate(blocks)}
         rows_height = (len(rows) + 3) * (ROW_HEIGHT if len(rows) <= 18 else CLOSE_ROW_HEIGHT)
+        nodes, sizes = self._nodes(edges, rows), edges[column].fillna(0).to_numpy(dtype=float)
+        title = _with_scale(title, sizes, column)
         figure = panels([title], height=170 + max(rows_height, 200), least_heights=[rows_height])
-        nodes = self._nodes(edges, rows)
+        about, narrowest = figure.layout.meta, BESIDE_THE_GRAPH + NODE_SIZE * (self.n_heads + 3)  # or else it scrolls
+        figure.layout.meta = about | {"narrowest": narrowest, "least_width": max(about["least_width"], narrowest)}
         ends = [(nodes[edge.sender], nodes[edge.receiver]) for edge in edges.itertuples()]
-        sizes = edges[column].fillna(0).to_numpy(dtype=float)
         _draw_edges(figure, ends, [re.split(r"[. ]", name)[-1] for name in edges["receiver"]], sizes)
         self._draw_nodes(figure, ends, _described(edges, column))
 
@@ -104,7 +111,7 @@ class EdgeDrawing:
         for both, words in zip(ends, described, strict=True):
             for node in both:
                 lines[node].append(words)
-        for symbol, size in (("triangle-up", 10), ("square", NODE_SIZE - 3), ("diamond", 13), ("circle", NODE_SIZE)):
+        for symbol, size in (("triangle-up", 10), ("square", NODE_SIZE - 2), ("diamond", 13), ("circle", NODE_SIZE)):
             if not (nodes := [node for node in lines if node.symbol == symbol]):
                 continue
             if symbol == "triangle-up":
@@ -141,14 +148,15 @@ def _draw_groups(figure: go.Figure, nodes: Sequence[_Node], group_size: int) -> 
 
 
 def _draw_edges(
-    figure: go.Figure, ends: Sequence[tuple[_Node, _Node]], kinds: Sequence[str], sizes: np.ndarray
+    figure: go.Figure, ends: Sequence[tuple[_Node, _Node]], kinds: Sequence[str], sizes: Float[np.ndarray, " edge"]
 ) -> None:
     """The thin ones first, so that the thick ones lie on top. Edges of one look are one trace."""
     large = np.quantile(np.abs(sizes), 0.98) if sizes.any() else 1  # one huge edge must not make all others thin
     thresholds = large / 3.0 ** np.arange(len(STROKES) - 1, 0, -1)
     curves: dict[tuple[int, str, bool], list[np.ndarray]] = defaultdict(list)
-    for (sender, receiver), kind, size in zip(ends, kinds, sizes, strict=True):
-        curves[int(thresholds.searchsorted(abs(size))), kind, bool(size < 0)].append(_curve(sender, receiver, kind))
+    nodes = dict.fromkeys(node for both in ends for node in both)
+    for both, kind, size in zip(ends, kinds, sizes, strict=True):
+        curves[int(thresholds.searchsorted(abs(size))), kind, bool(size < 0)].append(_curve(*both, kind, nodes))
     for (stroke, kind, is_negative), own in sorted(curves.items(), key=lambda item: item[0]):
         (width, opacity), (x, y) = STROKES[stroke], np.concatenate(own).T
         style = {"color": KINDS[kind][1], "width": width, "dash": "3px,3px" if is_negative else "solid"}
@@ -162,25 +170,38 @@ def _draw_edges(
         figure.add_scatter(**nowhere, name="negative effect", line={"color": GREY, "width": 2, "dash": "3px,3px"})
 
 
-def _curve(sender: _Node, receiver: _Node, kind: str) -> np.ndarray:
-    """Points, and then a gap. It bends, so that edges in one column, or to one head's three inputs, stay apart."""
+def _curve(sender: _Node, receiver: _Node, kind: str, nodes: Iterable[_Node]) -> Float[np.ndarray, "point 2"]:
+    """Points, and then a gap. A line that passed behind another node would seem to end there, so it bends around them.
+
+    Those to a head's query and value also lean apart, since they may have the same ends.
+    """
     start, end = np.array([sender.x, sender.y]), np.array([receiver.x, receiver.y])
-    aside = {"q": -0.35, "v": 0.35}.get(kind, 0)
-    if abs(sender.x - receiver.x) < 0.6 and end[1] - start[1] > 1.1:
-        aside += min(2.6, 0.9 + 0.2 * (end[1] - start[1]))
-    along = np.linspace(0, 1, 11)[:, None]
-    points = start + along * (end - start) + 2 * along * (1 - along) * np.array([aside, 0])
-    return np.vstack([points.round(3), [np.nan, np.nan]])
+    (across, up), along = (end - start) / np.linalg.norm(end - start), np.linspace(0, 1, 41)[:, None]
+    bends = BENDS + {"q": -0.35, "v": 0.35}.get(kind, 0)
+    curves = start + along * (end - start) + 2 * along * (1 - along) * bends[:, None, None] * np.array([up, -across])
+    others = np.array([(node.x, node.y) for node in nodes if node not in (sender, receiver)]).reshape(-1, 2)
+    nearest = cdist(curves.reshape(-1, 2), others).reshape(len(bends), len(along), len(others)).min(axis=1)
+    crowding = np.maximum(CLEARANCE - nearest, 0).sum(axis=1)
+    return np.vstack([curves[crowding.argmin(), ::4].round(3), [np.nan, np.nan]])
+
+
+def _as_number(value: float, column: str) -> str:
+    return format(value, ".3g" if column == "change" else ".1%").replace("-", "−")
+
+
+def _with_scale(title: str, sizes: Float[np.ndarray, " edge"], column: str) -> str:
+    """A saved figure has no hover text, so its title says what the widths span."""
+    if len(np.unique(np.abs(sizes))) < 2:
+        return title
+    smallest, largest = (_as_number(size, column) for size in (np.abs(sizes).min(), np.abs(sizes).max()))
+    return f"{title}. Width shows size, from {smallest} to {largest}."
 
 
 def _described(edges: pd.DataFrame, column: str) -> list[str]:
-    def number(value: float) -> str:
-        return format(value, ".3g" if column == "change" else ".1%").replace("-", "−")
-
     def about(edge: Any) -> str:
         size, exact = getattr(edge, column), getattr(edge, "exact", np.nan)
         is_checked = column != "change" and not np.isnan(exact) and not np.isclose(exact, size, rtol=1e-6)
-        checked = f" (patched exactly, {number(exact)})" if is_checked else ""
-        return f"{literal(edge.sender)} → {literal(edge.receiver)}: {number(size)}{checked}"
+        checked = f" (patched exactly, {_as_number(exact, column)})" if is_checked else ""
+        return f"{literal(edge.sender)} → {literal(edge.receiver)}: {_as_number(size, column)}{checked}"
 
     return [about(edge) for edge in edges.itertuples()]
