@@ -5,6 +5,7 @@ python -m benchmarks.null_rates --seeds 200
 
 import argparse
 
+import numpy as np
 import pandas as pd
 
 import metalocus as ml
@@ -29,9 +30,18 @@ def strong_rival(seeds):
 
 
 def features(seeds):
-    for kind, effect in [("plain", 0), ("categories", 0), ("rewordings", 0), ("prompt length", 0), ("plain", 1.5)]:
-        name = f"{kind}, planted" if effect else kind
-        yield name, [worlds.feature_claims(worlds.observed(kind, seed, effect=effect), seed) for seed in seeds]
+    for kind in ("plain", "categories", "rewordings", "prompt length"):
+        yield kind, [worlds.feature_claims(worlds.observed(kind, seed), seed) for seed in seeds]
+
+    axes = ml.Features(np.eye(worlds.MADE.d_model), "resid_post", 1)
+
+    def planted(seed):
+        """The effect lies along the stream's first axis."""
+        cache = worlds.observed("plain", seed, effect=1.5)
+        best = ml.feature_sweep(cache, axes, seed=seed).frame.iloc[0]
+        return worlds.feature_claims(cache, seed) | {"the planted axis": best.feature == 0 and best.passes}
+
+    yield "plain, planted", list(map(planted, seeds))
 
 
 def levels(seeds):
