@@ -103,7 +103,7 @@ def test_every_figure_fits_a_paper_and_rounds_its_hovers(figures, tmp_path):
         plain = {"data": [{"x": [0, 1], "y": [1 / 3, 1 / 7]}], "layout": {}}
         assert unrounded.search(page.evaluate(HOVERS, plain)[0])
         for name, figure in figures.items():
-            for inches in (3.3, 7.2):
+            for inches in (3.3, 6.7):  # a paper's column, and the least width of three panels across
                 drawn = in_a_file(figure, inches)
                 hovers = " ".join(page.evaluate(HOVERS, drawn))
                 assert re.search(r"\d", hovers), name
@@ -171,6 +171,8 @@ def test_the_probes_have_one_line_for_each_position_beside_the_simpler_signals()
         sweep.frame.query("position == 'answer'")["auroc_beyond"], nan_ok=True
     )
     aurocs = {name.replace("<br>", " "): auroc for name, auroc in zip(signals.y, signals.x, strict=True)}
+    strongest = sweep.rivals.loc[sweep.rivals["auroc"].idxmax()]
+    assert aurocs[strongest["rival"].removeprefix("a ")] == strongest["auroc"]
     assert aurocs["first-token entropy"] == sweep.entropy.value
     assert aurocs["probe before the answer"] == sweep.frame.query("position == 'prompt'")["auroc_within"].max()
 

@@ -130,6 +130,11 @@ def test_a_figure_draws_whatever_becomes_of_the_other_cells(page):
     for number in (2, 3):
         wait_for_attention(cell(page, number))
 
+    page.wait_for_function(f"{NOTEBOOK}.sessionContext.session?.kernel?.connectionStatus == 'connected'")
+    command(page, "notebook:clear-all-cell-outputs")
+    command(page, "notebook:run-cell", on=2)  # in the kernel that has shown figures before
+    wait_for_attention(cell(page, 2))
+
     command(page, "notebook:create-output-view", on=2)
     wait_for_attention(page.locator(".jp-LinkedOutputView"))
     command(page, "application:close")
@@ -137,15 +142,18 @@ def test_a_figure_draws_whatever_becomes_of_the_other_cells(page):
 
 def test_a_notebook_that_is_not_trusted_shows_the_finding_and_says_what_to_do(page, lab):
     notebook = nbformat.read(lab / "as-run.ipynb", 4)
-    notebook.cells = [notebook.cells[ENTROPY]]  # which voids its signature
+    notebook.cells = [notebook.cells[ATTENTION], notebook.cells[CACHE]]  # which voids its signature
     nbformat.write(notebook, lab / "received.ipynb")
     command(page, "docmanager:open", path="received.ipynb")
-    output = page.get_by_role("tabpanel", name="received.ipynb").locator(".metalocus")
+    outputs = page.get_by_role("tabpanel", name="received.ipynb").locator(".metalocus")
+    output = outputs.first
     output.get_by_text("Trust Notebook").wait_for()
-    assert "entropy" in output.locator("p").first.inner_text()
-    assert output.locator(":is(button, select, svg):visible").count() == 0
+    outputs.locator("table").first.wait_for()
+    assert "attends most" in output.locator("p").first.inner_text()
+    assert outputs.locator(":is(button, select)").count() == 3
+    assert outputs.locator(":is(button, select):visible").count() == 0  # they would do nothing
 
     page.evaluate("void jupyterapp.commands.execute('notebook:trust')")
     page.get_by_role("button", name="Trust").last.click()
-    output.locator(".cartesianlayer").wait_for(state="attached")
+    wait_for_attention(output)
     assert "Trust Notebook" not in output.inner_text()

@@ -208,6 +208,12 @@ def test_it_speaks_in_words(report):
     assert f"{NAMES[0]} stands where the paper has Known" in text
 
 
+def test_it_gives_each_caveat_once(report, cache):
+    caveats = [item.get_text() for item in BeautifulSoup(report.read_text(encoding="utf-8"), "html.parser")("li")]
+    assert len(set(caveats)) == len(caveats)
+    assert {*ml.entropy_test(cache).caveats, *ml.head_locality(cache).caveats} <= set(caveats)
+
+
 @pytest.mark.parametrize(
     "options",
     [{"lengths": np.repeat([9, 20], 20)}, {"categories": ["a"] * 20 + ["b"] * 20}, {"entropy": np.ones(40)}],

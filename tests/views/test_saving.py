@@ -1,7 +1,7 @@
 import re
+import struct
 from functools import partial
 
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -40,6 +40,9 @@ def test_a_figure_fits_a_papers_column(tmp_path):
     png = (tmp_path / "figure.png").read_bytes()
     assert int.from_bytes(png[16:20]) == pytest.approx(7.2 * 300, abs=3)
     assert int.from_bytes(png.partition(b"pHYs")[2][:4]) * 0.0254 == pytest.approx(300, abs=0.1)
+    result.save(tmp_path / "figure.JPEG")
+    jpeg = (tmp_path / "figure.JPEG").read_bytes()
+    assert struct.unpack_from(">H4x5s2xBHH", jpeg) == (0xFFD8, b"JFIF\0", 1, 300, 300)  # 1: in inches
 
 
 def test_a_missing_browser_and_bad_options_say_what_to_do(sweep, tmp_path, monkeypatch):
@@ -53,7 +56,7 @@ def test_a_missing_browser_and_bad_options_say_what_to_do(sweep, tmp_path, monke
 
 def test_every_file_is_what_its_name_says(sweep, model, tmp_path):
     cache, attention = synthetic.cache(synthetic.labels(40)), ml.show_attention(model, "Who?", 0)
-    for name in ("x.jpg", "x.JPEG", "x.eps", "x.tiff", "x.txt"):
+    for name in ("x.gif", "x.EPS", "x.tiff", "x.txt"):
         for save in (
             sweep.save,
             attention.save,
@@ -63,17 +66,19 @@ def test_every_file_is_what_its_name_says(sweep, model, tmp_path):
         ):
             with pytest.raises(ml.MetalocusError, match=r"\.html"):
                 save(tmp_path / name)
-    with pytest.raises(ml.MetalocusError, match=r"\.html"):
-        ml.report(cache, tmp_path / "report.pdf")
+    for name in ("report.pdf", "report.jpg"):
+        with pytest.raises(ml.MetalocusError, match=r"\.html"):
+            ml.report(cache, tmp_path / name)
     assert not list(tmp_path.iterdir())
-    for name in ("page", "page.htm"):
+    for name in ("page", "page.htm", "head-22.3", "qwen-0.5b"):
         attention.save(tmp_path / name)
         assert (tmp_path / name).read_text(encoding="utf-8").startswith("<!doctype html>")
 
 
-def test_a_block_that_was_not_patched_is_blank_and_the_others_keep_their_intervals(sweep):
+def test_blocks_that_are_not_adjacent_keep_their_intervals_and_no_line_joins_them(sweep):
     heatmap, *series = sweep.plot().data
-    assert dict(zip(heatmap.y, np.isnan(heatmap.z).all(axis=1), strict=True)) == {0: False, 1: True, 2: False}
+    assert list(heatmap.y) == [0, 2]
+    assert {drawn.mode for drawn in series} == {"markers"}
     for drawn, (_, rows) in zip(series, sweep.tests.groupby("condition", sort=False), strict=False):
         assert list(drawn.x) == [0, 2]
         assert drawn.y - drawn.error_y.arrayminus == pytest.approx(rows["low"].to_numpy())

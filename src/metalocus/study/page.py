@@ -103,7 +103,7 @@ def report_html(
         names=cache.names,
         claims=claims,
         verdicts=Table("verdicts", pd.DataFrame(verdicts, columns=["found", "standing", "evidence", "claim", "paper"])),
-        sections=sections,
+        sections=_each_caveat_once(sections),
         libraries=list(dict.fromkeys(name for section in sections for name in section.view.libraries)),
         questions=question_table(cache.frame, cache.tokens, cache.names),
         darkest=DARKEST,
@@ -135,6 +135,17 @@ def _section(id: str, result: Shown | str, numbers: str = "frame") -> Section:
     if isinstance(result, str):
         return Section(id, *SECTIONS[id], View(f"Not testable. {result}"), None)
     return Section(id, *SECTIONS[id], result.view(), Table(result.name, getattr(result, numbers)))
+
+
+def _each_caveat_once(sections: Sequence[Section]) -> list[Section]:
+    """A result must stand alone in a notebook, so several explain the same things."""
+    said: set[str] = set()
+    shortened = []
+    for section in sections:
+        new = [caveat for caveat in section.view.caveats if caveat not in said]
+        said.update(new)
+        shortened.append(replace(section, view=replace(section.view, caveats=new)))
+    return shortened
 
 
 def _with_heads(locality: Section, replay: Replay) -> Section:

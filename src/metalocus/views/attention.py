@@ -26,6 +26,7 @@ from metalocus.views.style import (
     token_label,
 )
 
+FOLD = "[prompt×"
 MOST_IN_TEXT = 32  # heads that circuitsvis's view shows together
 
 
@@ -46,7 +47,7 @@ class Folded:
             starts = np.r_[0, 1, shared : len(tokens)]
             sizes = np.diff(starts, append=len(tokens))
             patterns = np.add.reduceat(np.add.reduceat(patterns, starts, axis=2), starts, axis=1) / sizes[:, None]
-            tokens = [tokens[0], f"[prompt×{shared - 1}]", *tokens[shared:]]
+            tokens = [tokens[0], f"{FOLD}{shared - 1}]", *tokens[shared:]]
         return cls(question, tokens, heads, patterns)
 
     def first(self, n: int) -> "Folded":
@@ -66,8 +67,12 @@ class HeadPicker:
 
     @property
     def labels(self) -> dict[str, str]:
-        places = sorted(tuple(map(int, head.split("."))) for head in self.sides[0].heads)
-        return {f"{layer}.{head}": str(Site("head", layer, head)) for layer, head in places}
+        in_order = sorted(self.sides[0].heads, key=_place)
+        return {head: shown_name(head) for head in in_order}
+
+    @property
+    def is_folded(self) -> bool:
+        return any(token.startswith(FOLD) for side in self.sides for token in side.tokens[1:2])
 
     @property
     def has_text_view(self) -> bool:
@@ -81,7 +86,7 @@ class HeadPicker:
 
 def shown_name(head: str) -> str:
     """`22.3` as `L22H3`."""
-    return str(Site("head", *map(int, head.split("."))))
+    return str(Site("head", *_place(head)))
 
 
 def pattern_figure(sides: Sequence[Folded], head: str) -> go.Figure:
@@ -131,6 +136,11 @@ def last_token_figure(sides: Sequence[Folded]) -> go.Figure:
         name_columns(figure, labels, col=col)
         axes(figure, "Attention from the last token", "", col)
     return _with_height(figure, rows_height)
+
+
+def _place(head: str) -> tuple[int, int]:
+    layer, number = head.split(".")
+    return int(layer), int(number)
 
 
 def _title(side: Folded) -> str:

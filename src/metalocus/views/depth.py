@@ -10,13 +10,13 @@ import plotly.graph_objects as go
 from metalocus.sites import RESIDUAL_KINDS
 from metalocus.views.style import (
     AMBER,
-    BAR_LABELS,
     GREEN,
     GREY,
     GROUPS,
     INK,
     LOG,
     PURPLE,
+    ROW_LABELS,
     SERIES,
     SKY,
     axes,
@@ -24,6 +24,7 @@ from metalocus.views.style import (
     line,
     literal,
     panels,
+    reference,
     rule,
     shading_key,
     whole_ticks,
@@ -91,10 +92,12 @@ def probe_figure(sites: pd.DataFrame, entropy_auroc: float, rivals: pd.DataFrame
     families, colours = _families(sites), dict(zip(sites["position"].unique(), SERIES, strict=False))
     best = sites.groupby("position", sort=False)["auroc_within"].max()
     signals = {f"probe {PLACES[str(position)]}": (auroc, colours[position]) for position, auroc in best.items()}
+    controls = rivals.set_index("rival")["auroc"]
     others = {
         "first-token entropy": entropy_auroc,
         "variance": sites["variance_auroc"].max(),
-        **rivals.set_index("rival")["auroc"][["prompt length", "answer length"]],
+        **controls[["prompt length", "answer length"]],
+        **controls.nlargest(1).rename(lambda name: name.removeprefix("a ")),  # the finding names it too
         "probe of shuffled labels": sites["shuffled_auroc"].max(),
     }
     signals |= {name: (auroc, GREY) for name, auroc in others.items()}
@@ -113,24 +116,14 @@ def probe_figure(sites: pd.DataFrame, entropy_auroc: float, rivals: pd.DataFrame
         for position, rows in family.groupby("position", sort=False):
             name, colour = PLACES[str(position)], colours[position]
             checked_line(figure, rows["x"], rows, "auroc_beyond", name, colour, hovertext=rows["hook"], **place)
-        line(
-            figure,
-            _depth_axis(family)["range"],
-            [0.5] * 2,
-            "chance",
-            GREY,
-            dash="dot",
-            width=1,
-            legendrank=1002,
-            **place,
-        )
+        reference(figure, _depth_axis(family)["range"], [0.5, 0.5], "chance", legendrank=1002, **place)
         axes(figure, _depth_title(family), "AUROC, with controls", **place)
         figure.update_xaxes(**_depth_axis(family), **place)
 
     aurocs, shades = zip(*signals.values(), strict=True)
     figure.add_scatter(
         x=aurocs,
-        y=[wrapped(name, 16) for name in signals],
+        y=[wrapped(name, 18) for name in signals],
         mode="markers+text",
         marker={"color": shades, "size": 9},
         texttemplate=" %{x:.2f}",
@@ -145,7 +138,7 @@ def probe_figure(sites: pd.DataFrame, entropy_auroc: float, rivals: pd.DataFrame
     figure.update_xaxes(
         range=[np.nanmin([0.5, *aurocs]) - 0.04, 1.13], tickvals=np.arange(11) / 10, tickangle=0, **last
     )
-    return figure.update_yaxes(**BAR_LABELS, showgrid=True, gridcolor="#F2F2F2", **last)
+    return figure.update_yaxes(**ROW_LABELS, showgrid=True, gridcolor="#F2F2F2", **last)
 
 
 def comparison_figure(blocks: pd.DataFrame, summary: pd.DataFrame, second_group: str) -> go.Figure:

@@ -1,6 +1,7 @@
 """Figures of the logit lens, a circuit, confidence neurons, and an ablation or steered generation."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from metalocus.views.style import (
     GROUPS,
     INK,
     LOG,
+    POINTS,
     PURPLE,
     axes,
     error_bars,
@@ -21,6 +23,7 @@ from metalocus.views.style import (
     line,
     literal,
     panels,
+    reference,
     rule,
     whole_ticks,
 )
@@ -36,17 +39,7 @@ def lens_figure(curves: pd.DataFrame) -> go.Figure:
         name, colour = literal(group), (*GROUPS, GREY)[int(str(side))]
         for col, measure in enumerate(("entropy", "gold_rank"), 1):
             band = rows[f"{measure}_low"].clip(lower=0), rows[f"{measure}_high"]
-            line(
-                figure,
-                rows["layer"],
-                rows[measure],
-                name,
-                colour,
-                band=band,
-                col=col,
-                mode="lines+markers",
-                marker_size=4,
-            )
+            line(figure, rows["layer"], rows[measure], name, colour, band=band, col=col, **POINTS)
     axes(figure, "Block", "Mean entropy (nats)")
     axes(figure, "Block", "Median rank, with quartiles", col=2)
     if curves["gold_rank"].isna().all():
@@ -134,17 +127,8 @@ def neurons_figure(neurons: pd.DataFrame, tests: pd.DataFrame, k: int) -> go.Fig
         ("other neurons", GREY, 3, ~is_top),
         ("likeliest confidence neurons", GREEN, 9, is_top),
     ):
-        rows = neurons[chosen]
-        line(
-            figure,
-            rows["length"],
-            rows["logit_variance"],
-            name,
-            colour,
-            mode="markers",
-            marker_size=size,
-            hovertext=names[chosen],
-        )
+        length, effect = neurons["length"][chosen], neurons["logit_variance"][chosen]
+        line(figure, length, effect, name, colour, mode="markers", marker_size=size, hovertext=names[chosen])
     axes(figure, "Length of the output weight", "Direct effect on logits (variance)")
     figure.update_yaxes(**LOG, hoverformat=".2e", col=1)
     if tests.empty:
@@ -169,7 +153,7 @@ def intervention_figure(questions: pd.DataFrame, effects: pd.DataFrame) -> go.Fi
     )
     shown = questions.sample(min(len(questions), MOST_POINTS), random_state=0)
     reach = [0, shown[["entropy", "baseline_entropy"]].to_numpy().max()]
-    line(figure, reach, reach, "no change", GREY, dash="dot", width=1, showlegend=False)
+    reference(figure, reach, reach, "no change", showlegend=False)
     for changed, name, colour in ((False, "same answer", INK), (True, "answer changed", GREEN)):
         rows = shown[shown["changed"] == changed]
         text = [hover(Question=q.question, Before=q.baseline_answer, After=q.answer) for q in rows.itertuples()]
@@ -180,29 +164,10 @@ def intervention_figure(questions: pd.DataFrame, effects: pd.DataFrame) -> go.Fi
         rows = effects[effects["measure"] == measure]
         own, others = rows[:1], rows[1:]
         spread = 1 + np.linspace(-0.2, 0.2, len(others))
-        line(
-            figure,
-            spread,
-            others["mean"],
-            "random edits",
-            PURPLE,
-            col=col,
-            mode="markers",
-            opacity=0.6,
-            hoverinfo="y+name",
-        )
-        bars = error_bars(own["mean"], own["low"], own["high"])
-        line(
-            figure,
-            [0],
-            own["mean"],
-            "the edits",
-            INK,
-            col=col,
-            mode="markers",
-            marker={"size": 10, "symbol": "diamond"},
-            error_y=bars,
-        )
+        dots: dict[str, Any] = {"mode": "markers", "col": col}
+        line(figure, spread, others["mean"], "random edits", PURPLE, opacity=0.6, hoverinfo="y+name", **dots)
+        bars, diamond = error_bars(own["mean"], own["low"], own["high"]), {"size": 10, "symbol": "diamond"}
+        line(figure, [0], own["mean"], "the edits", INK, marker=diamond, error_y=bars, **dots)
         rule(figure, 0, col)
         figure.update_xaxes(tickvals=[0, 1], ticktext=["edits", "random"], range=[-0.6, 1.6], col=col)
         if measure != "entropy":

@@ -18,17 +18,18 @@ from metalocus.errors import InputError, MetalocusError
 from metalocus.files import parquet_bytes
 from metalocus.views.layouts import PIXELS_AN_INCH, for_paper
 
-IMAGES = ("pdf", "svg", "png")
+IMAGES = ("pdf", "svg", "png", "jpg")
+OTHER_SPELLINGS = {"htm": "html", "jpeg": "jpg"}
 COLUMN = 3.3  # inches
-DOTS_AN_INCH = {"png": 300, "svg": 96, "pdf": 96}
+BITMAP_DOTS, VECTOR_DOTS = 300, 96  # an inch
 VECTOR_SCRIPTS = [Path(__file__).parent / "templates" / name for name in ("vector.js", "kaleido.js")]
 FORMULA = r"^(?=\s*[=+\-@＝＋－＠]|[\t\r])"  # where a spreadsheet would start to compute
 
 
 def file_kind(path: Path, kinds: Sequence[str]) -> str:
-    """Which of `kinds` a file's name asks for. A name with no ending is a page's."""
+    """Which of `kinds` a file's name asks for. A name with no format's ending, such as `qwen2.5`, is a page's."""
     ending = path.suffix.lower().removeprefix(".")
-    kind = "html" if ending in ("", "htm") else ending
+    kind = OTHER_SPELLINGS.get(ending, ending) if ending[:1].isalpha() else "html"
     if kind not in kinds:
         raise InputError(
             f"Cannot save as {path.name!r}. End the name in {'one of ' * (len(kinds) > 1)}.{', .'.join(kinds)}."
@@ -42,7 +43,7 @@ def image_bytes(figure: Figure, kind: str, inches: float) -> bytes:
 
     drawn, width = json.loads(figure.to_json()), round(inches * PIXELS_AN_INCH)
     drawn["layout"] = for_paper(drawn, width)
-    scale = DOTS_AN_INCH[kind] / PIXELS_AN_INCH
+    scale = (VECTOR_DOTS if kind in ("pdf", "svg") else BITMAP_DOTS) / PIXELS_AN_INCH
     options: Any = {"format": kind, "width": width, "height": round(drawn["layout"]["height"]), "scale": scale}
     page = kaleido.PageGenerator(mathjax=False, others=[script.as_uri() for script in VECTOR_SCRIPTS])
     try:
@@ -54,7 +55,7 @@ def image_bytes(figure: Figure, kind: str, inches: float) -> bytes:
             f"A .{kind} file is drawn by Chrome or Chromium, and none could be started. Install one, as with "
             "`plotly_get_chrome` or `apt install chromium`, or set BROWSER_PATH. Or save as .html, which needs none."
         ) from error
-    return _with_resolution(data) if kind == "png" else data
+    return _with_resolution(data, kind)
 
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
@@ -70,11 +71,17 @@ def exact_bytes(frame: pd.DataFrame) -> bytes:
     return parquet_bytes(pa.Table.from_pandas(frame.astype(dict.fromkeys(mixed, "string")), preserve_index=False))
 
 
-def _with_resolution(png: bytes) -> bytes:
-    """With its dots an inch recorded, so that LaTeX and Word give it the size that was asked for."""
-    after_header, dots_a_metre = 33, round(DOTS_AN_INCH["png"] / 0.0254)
-    chunk = struct.pack(">4sIIB", b"pHYs", dots_a_metre, dots_a_metre, 1)
-    return png[:after_header] + struct.pack(">I13sI", 9, chunk, zlib.crc32(chunk)) + png[after_header:]
+def _with_resolution(image: bytes, kind: str) -> bytes:
+    """With a bitmap's dots an inch recorded, so that LaTeX and Word give it the size that was asked for."""
+    if kind == "png":
+        after_header, dots_a_metre = 33, round(BITMAP_DOTS / 0.0254)
+        chunk = struct.pack(">4sIIB", b"pHYs", dots_a_metre, dots_a_metre, 1)
+        return image[:after_header] + struct.pack(">I13sI", 9, chunk, zlib.crc32(chunk)) + image[after_header:]
+    if kind == "jpg":
+        after_version, in_inches = 13, 1  # in the JFIF header
+        density = struct.pack(">BHH", in_inches, BITMAP_DOTS, BITMAP_DOTS)
+        return image[:after_version] + density + image[after_version + len(density) :]
+    return image
 
 
 def _as_text(value: Any) -> Any:

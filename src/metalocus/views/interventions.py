@@ -9,32 +9,32 @@ import plotly.graph_objects as go
 
 from metalocus.views.style import (
     AMBER,
-    BAR_LABELS,
     DIVERGING,
     GREEN,
     GREY,
     INK,
     KNOWN,
+    POINTS,
     PURPLE,
+    ROW_LABELS,
     SKY,
     UNKNOWN,
     axes,
     error_bars,
     heatmap,
     hover,
+    interval_row,
     line,
     literal,
     named_ticks,
     panels,
     rule,
-    shading_key,
     whole_ticks,
     wrapped,
 )
 
 CHANGE = "Change in entropy (nats)"
 ALPHA = "α, the share taken from the donor"
-NOT_PATCHED = "#E4E4E4"
 MOST_PAIRS = 100
 COLOURS = (KNOWN, GREY, UNKNOWN, AMBER, PURPLE, SKY, GREEN)
 
@@ -75,19 +75,10 @@ def patch_curves_figure(
     for test in tests.itertuples():
         (name, colour), curve = styles[str(test.condition)], curves[curves["condition"] == test.condition]
         if test.condition != "noise":
-            line(figure, curve["alpha"], curve["change"], name, colour, band=_band(curve, "change"), row=2)
-        figure.add_scatter(
-            x=[test.change],
-            y=[wrapped(name if test.pairs == tests["pairs"].max() else f"{name} ({test.pairs} pairs)", 20)],
-            error_x=error_bars([test.change], [test.low], [test.high]),
-            mode="markers",
-            marker={"color": colour, "size": 10},
-            name=name,
-            legendgroup=name,
-            showlegend=False,
-            row=1,
-            col=2,
-        )
+            own_band = band if test.condition == main else None  # more would hide each other
+            line(figure, curve["alpha"], curve["change"], name, colour, band=own_band, row=2)
+        label = wrapped(name if test.pairs == tests["pairs"].max() else f"{name} ({test.pairs} pairs)", 20)
+        interval_row(figure, label, test.change, test.low, test.high, colour, name=name, legendgroup=name)
     figure.add_vline(0, line={"color": GREY, "width": 1}, opacity=1, row=1, col=2)
     for column, name, dash in (("p_donor", "donor's answer", "solid"), ("p_recipient", "recipient's answer", "dash")):
         line(figure, patch["alpha"], patch[column], name, INK, band=_band(patch, column), dash=dash, row=2, col=2)
@@ -95,30 +86,27 @@ def patch_curves_figure(
         axes(figure, ALPHA, change, row=row)
     axes(figure, change, "", col=2)
     axes(figure, ALPHA, "Probability of first token", row=2, col=2)
-    return figure.update_yaxes(**BAR_LABELS, row=1, col=2).update_yaxes(rangemode="tozero", row=2, col=2)
+    return figure.update_yaxes(**ROW_LABELS, row=1, col=2).update_yaxes(rangemode="tozero", row=2, col=2)
 
 
 def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame, change: str, styles: Mapping[str, Style]) -> go.Figure:
     """Several blocks: the layer × alpha map, each condition by layer, and where the donor's answer takes over."""
     alpha, main = curves["alpha"].max(), next(iter(styles))
     titles = [change, f"Patch and controls at α = {alpha:g}", "Whose answer wins"]
-    figure = panels(titles, height=480, horizontal_spacing=0.155, column_widths=[0.22, 0.48, 0.3])
-    patched = np.sort(curves["layer"].unique())
-    blocks = range(patched[0], patched[-1] + 1)
-    has_gaps = len(patched) < len(blocks)
+    figure = panels(titles, height=480, horizontal_spacing=0.18, column_widths=[0.22, 0.5, 0.28])
+    blocks = np.sort(curves["layer"].unique())
+    has_gaps = (np.diff(blocks) > 1).any()
 
-    grid = curves[curves["condition"] == main].pivot(index="layer", columns="alpha", values="change").reindex(blocks)
+    grid = curves[curves["condition"] == main].pivot(index="layer", columns="alpha", values="change")
     cells = {"x": list(range(grid.shape[1])), "y": grid.index, "z": grid.to_numpy()}
     heatmap(
         figure, {"colorscale": DIVERGING, "cmid": 0}, **cells, hovertemplate="block %{y}, α = %{x}: %{z}<extra></extra>"
     )
     figure.update_xaxes(**named_ticks([f"{alpha:.3g}" for alpha in grid.columns], tickangle=0), col=1)
-    if has_gaps:  # white would read as no effect
-        figure.add_hrect(blocks[0], blocks[-1], fillcolor=NOT_PATCHED, opacity=1, line_width=0, layer="below", col=1)
 
     def by_block(rows: pd.DataFrame, column: str, interval: Any, style: Style, col: int, dash: str = "solid") -> None:
-        """A line would claim the blocks in a gap, so there the points stand side by side with their error bars."""
-        look: dict[str, Any] = {"band": interval, "mode": "lines+markers", "marker_size": 4, "dash": dash}
+        """A line would claim the blocks in a gap, so there each block has a group of points with error bars."""
+        look: dict[str, Any] = {"band": interval, "dash": dash, **POINTS}
         if has_gaps:
             marker = {"size": 6, "symbol": "circle" if dash == "solid" else "square-open"}
             bars = error_bars(rows[column], *interval) | {"width": 0}
@@ -135,10 +123,9 @@ def patch_map_figure(curves: pd.DataFrame, tests: pd.DataFrame, change: str, sty
     axes(figure, "α", "Block")
     axes(figure, "Block", change, col=2)
     axes(figure, "Block", "Share of pairs whose answers differ", col=3)
-    ticks = {"tickvals": patched} if has_gaps and min(np.diff(patched)) > len(blocks) / 8 else whole_ticks(blocks)
+    ticks = {"type": "category"} if has_gaps else whole_ticks(blocks)
     figure.update_yaxes(**ticks, col=1).update_xaxes(**ticks, col=2).update_xaxes(**ticks, col=3)
     if has_gaps:
-        shading_key(figure, "not patched", NOT_PATCHED, 1)
         figure.update_layout(scattermode="group", scattergap=0.3)
     return figure.update_yaxes(range=[-0.03, 1.03], col=3)
 
@@ -154,17 +141,7 @@ def steer_figure(curves: pd.DataFrame, layer: int) -> go.Figure:
             line(figure, rows["strength"], rows[measure], "random directions", GREY, width=1, opacity=0.6, col=col)
         own = curves[curves["draw"] == 0]
         band = _band(own, measure)
-        line(
-            figure,
-            own["strength"],
-            own[measure],
-            "the direction",
-            INK,
-            band=band,
-            width=3,
-            mode="lines+markers",
-            col=col,
-        )
+        line(figure, own["strength"], own[measure], "the direction", INK, band=band, width=3, col=col, **POINTS)
         axes(figure, "Multiple of the direction added", title, col)
         if np.isnan(own[measure].to_numpy(dtype=float)).all():
             figure.add_annotation(text="no gold answers", showarrow=False, row=1, col=col)

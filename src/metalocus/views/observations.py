@@ -86,7 +86,7 @@ def locality_figure(heads: pd.DataFrame, names: tuple[str, str]) -> go.Figure:
     marks = [
         ("most local quarter of heads", heads["type"] == "local", "circle", "white", 1),
         ("least local quarter", heads["type"] == "global", "line-ew", INK, 1),
-        ("differs significantly", heads["differs"], "x-thin", INK, 2),
+        ("significant", heads["differs"], "circle", INK, 2),
     ]
     for name, chosen, symbol, colour, col in marks:
         marker = {"symbol": symbol, "color": colour, "size": 6, "line": {"color": INK, "width": 1}}

@@ -32,7 +32,7 @@ class Shown:
         raise NotImplementedError
 
     def save(self, path: str | Path, *, width: float = COLUMN, **plot_options: Any) -> None:
-        """Write the figure as `.pdf`, `.svg` or `.png`, the whole view as `.html`, or `frame` as `.csv` or `.parquet`.
+        """Write the figure (`.pdf`, `.svg`, `.png`, `.jpg`), the whole view (`.html`) or `frame` (`.csv`, `.parquet`).
 
         Args:
             width: Of a figure, in inches: 3.3 is one column of a paper, and 7.2 is two. Its text is 8 points.

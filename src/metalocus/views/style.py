@@ -19,11 +19,13 @@ SERIES = (INK, GREEN, PURPLE, AMBER, SKY, "#7B3294", "#8C6D31")
 DIVERGING = [[0, KNOWN], [0.5, "#FFFFFF"], [1, UNKNOWN]]
 SEQUENTIAL = [[0, "#FFFFFF"], [0.5, GREEN], [1, "#00331F"]]
 CHARACTER, TITLE_LINE = 6.6, 18  # pixels
-BAR_LABELS = {"autorange": "reversed", "tickfont_size": 11, "dtick": 1}
+ROW_LABELS = {"autorange": "reversed", "tickfont_size": 11, "dtick": 1}
+POINTS: dict[str, Any] = {"mode": "lines+markers", "marker_size": 4}
 LOG = {"type": "log", "tickformat": ",~r", "nticks": 4}  # with more, the labels of 7, 8 and 9 meet
 LONGEST_TICK = 22  # characters
 LABEL_SIZE, LABEL_PITCH = 11, 12  # pixels: the type of an axis that names every place, and the room for each name
 MOST_LABELS = 200  # on such an axis; of more, a zoom shows the rest
+LEAST_WIDTHS = {1: 560, 2: 760, 3: 780, 4: 840}  # pixels, by panels across; a notebook's cell on a laptop has 800
 BESIDE = 110  # pixels across that a panel's axis title, ticks and colour bar take
 HOVER_FORMAT = ",.3~f"  # of every number that Plotly itself writes in a hover
 _AXIS = {
@@ -69,7 +71,7 @@ def panels(
 ) -> go.Figure:
     """Side by side. Where that is too narrow, a page or a file stacks them, none below its `least_heights`."""
     cols = -(-len(titles) // rows)
-    least_width = (560, 760, 840, 840)[cols - 1]
+    least_width = LEAST_WIDTHS[cols]
     options = {"horizontal_spacing": 0.12, "vertical_spacing": 140 / height / max(rows - 1, 1)} | options
     shares = np.resize(options.get("column_widths", 1 / cols), len(titles))
     titles = [
@@ -193,9 +195,24 @@ def line(
     figure.add_scatter(x=x, y=y, name=name, legendgroup=name, line=style, row=row, col=col, **options)
 
 
+def reference(figure: go.Figure, x: Any, y: Any, name: str, **options: Any) -> None:
+    """A dotted line to compare the series with, such as chance."""
+    line(figure, x, y, name, GREY, dash="dot", width=1, **options)
+
+
 def error_bars(value: Any, low: Any, high: Any) -> dict[str, Any]:
     value, low, high = (np.asarray(column, dtype=float) for column in (value, low, high))
     return {"array": high - value, "arrayminus": value - low, "thickness": 1.3, "width": 3}
+
+
+def interval_row(
+    figure: go.Figure, label: str, value: float, low: float, high: float, colour: str, **options: Any
+) -> None:
+    """A labelled row of the figure's second panel: a point, and its interval across."""
+    point = {"mode": "markers", "marker": {"color": colour, "size": 10}, "showlegend": False}
+    figure.add_scatter(
+        x=[value], y=[label], error_x=error_bars([value], [low], [high]), **point, **options, row=1, col=2
+    )
 
 
 def shading_key(figure: go.Figure, name: str, colour: str, opacity: float) -> None:

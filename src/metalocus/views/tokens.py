@@ -1,7 +1,6 @@
 """Views of the signals along answers."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from metalocus.views.style import (
     GREY,
     GROUPS,
     INK,
+    POINTS,
     axes,
     hover,
     line,
@@ -65,8 +65,7 @@ def token_figure(tokens: pd.DataFrame) -> go.Figure:
     line(figure, at, -tokens["logprob"], "surprisal", INK, mode="markers", marker_size=4, hovertext=words)
     axes(figure, "Token of the answer" * (not has_locality), "Doubt (nats)")
     if has_locality:
-        points: dict[str, Any] = {"mode": "lines+markers", "marker_size": 4, "hovertext": words}
-        line(figure, at, tokens["locality"], "locality", GREEN, row=2, showlegend=False, **points)
+        line(figure, at, tokens["locality"], "locality", GREEN, row=2, showlegend=False, hovertext=words, **POINTS)
         axes(figure, "Token of the answer", "Share, mean of heads", row=2)
     if "in_thought" in tokens and tokens["in_thought"].any():
         thought = {"x0": -0.5, "x1": tokens["in_thought"].sum() - 0.5, "annotation_text": "thought"}
@@ -86,17 +85,7 @@ def token_sweep_figure(frame: pd.DataFrame, curves: pd.DataFrame) -> go.Figure:
     for (side, group), rows in curves.groupby(["side", "group"]):
         band = rows["entropy_low"], rows["entropy_high"]
         name, colour = literal(group), GROUPS[int(str(side))]
-        line(
-            figure,
-            rows["position"] + 1,
-            rows["entropy"],
-            name,
-            colour,
-            band=band,
-            col=2,
-            mode="lines+markers",
-            marker_size=3,
-        )
+        line(figure, rows["position"] + 1, rows["entropy"], name, colour, band=band, col=2, **POINTS)
     second = literal(curves.sort_values("side")["group"].iloc[-1])
     axes(figure, "Tokens of the answer so far", f"{EFFECT} (above 0: {second} is higher)")
     axes(figure, "Token of the answer", "Mean entropy (nats)", col=2)

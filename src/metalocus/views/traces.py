@@ -65,20 +65,12 @@ def trace_figure(
         cells["column"] = cells["position"].map({position: place for place, position in enumerate(positions)})
         across = BY_TOKEN
     else:
-        by_size = cells.iloc[np.lexsort((-cells["shown"].abs(), cells["few_pairs"]))]
-        cells = by_size.drop_duplicates(["layer", "unit"])
+        cells, across = _units_as_columns(cells, component, heads_each)
         title += ", at its strongest token" * (len(positions) > 1)
-        if not component.has_many_units:
-            across = "Key-value head" if component.counted_by == "n_kv_heads" else "Head"
-            across += f", each shared by {heads_each} heads" * (heads_each > 1)
-            cells = cells.assign(column=cells["unit"].astype(int))
-        else:
-            cells = cells.groupby("layer").head(MOST_COLUMNS)
-            cells, across = cells.assign(column=cells.groupby("layer").cumcount() + 1), "Rank in its block"
 
     n_blocks = cells["layer"].nunique()
     figure = panels([title], height=int(np.clip(250 + 10 * n_blocks, 380, 720)), least_heights=[9 * n_blocks])
-    rows = cells["layer"].rank(method="dense").astype(int) - 1
+    cells["row"] = cells["layer"].rank(method="dense").astype(int) - 1
     set_aside = cells["by_construction"] | cells["few_pairs"]
     reach = cells["shown"][~set_aside].abs().max()
     reach = reach if reach > 0 else 1
@@ -91,7 +83,7 @@ def trace_figure(
         _about(cell, component, places[cell.position], n_pairs, as_shares=as_shares) for cell in cells.itertuples()
     ]
     cells["head"] = cells["layer"].astype(str) + "." + (cells["unit"] * heads_each).astype(str)
-    drawn = cells.assign(row=rows, shown=cells["shown"].mask(cells["few_pairs"]))
+    drawn = cells.assign(shown=cells["shown"].mask(cells["few_pairs"]))
     z, about, heads = (drawn.pivot(index="row", columns="column", values=name) for name in ("shown", "about", "head"))
     bar = {
         "text": "Share of the gap recovered" if as_shares else "Change in the metric",
@@ -110,16 +102,7 @@ def trace_figure(
         hoverinfo="text",
     )
     figure.update_traces(hoverongaps=bool(cells["few_pairs"].any()))
-    marks = [
-        ("significant", cells["significant"] & ~set_aside, "circle", INK),
-        ("true by construction", cells["by_construction"], "x-thin", GREY),
-    ]
-    if cells["few_pairs"].any():
-        marks.append(("few pairs have this token", cells["few_pairs"], "diamond-open", INK))
-    for name, chosen, symbol, colour in marks:
-        marker = {"symbol": symbol, "color": colour, "size": 5, "line": {"color": INK, "width": 1}}
-        place = {"x": cells["column"][chosen].tolist(), "y": rows[chosen].tolist()}
-        figure.add_scatter(**place, mode="markers", name=name, marker=marker, hoverinfo="skip", showlegend=True)
+    _mark(figure, cells, significant=cells["significant"] & ~set_aside)
 
     axes(figure, across, "Block")
     figure.update_yaxes(**named_ticks(list(map(str, sorted(cells["layer"].unique()))), range=[-0.5, n_blocks - 0.5]))
@@ -150,6 +133,31 @@ def _from_the_first_effect(cells: pd.DataFrame, positions: Sequence[int | str]) 
     moved = set(cells["position"][cells["shown"] != 0])
     first = next((place for place, position in enumerate(positions) if position in moved), 0)
     return positions[max(0, first - CONTEXT) :]
+
+
+def _units_as_columns(cells: pd.DataFrame, component: Component, heads_each: int) -> tuple[pd.DataFrame, str]:
+    """Each unit's strongest cell with its `column`, and the title of that axis."""
+    by_size = cells.iloc[np.lexsort((-cells["shown"].abs(), cells["few_pairs"]))]
+    cells = by_size.drop_duplicates(["layer", "unit"])
+    if component.has_many_units:
+        cells = cells.groupby("layer").head(MOST_COLUMNS)
+        return cells.assign(column=cells.groupby("layer").cumcount() + 1), "Rank in its block"
+    across = "Key-value head" if component.counted_by == "n_kv_heads" else "Head"
+    across += f", each shared by {heads_each} heads" * (heads_each > 1)
+    return cells.assign(column=cells["unit"].astype(int)), across
+
+
+def _mark(figure: go.Figure, cells: pd.DataFrame, significant: pd.Series) -> None:
+    marks = [
+        ("significant", significant, "circle", INK),
+        ("true by construction", cells["by_construction"], "x-thin", GREY),
+    ]
+    if cells["few_pairs"].any():
+        marks.append(("few pairs have this token", cells["few_pairs"], "diamond-open", INK))
+    for name, chosen, symbol, colour in marks:
+        marker = {"symbol": symbol, "color": colour, "size": 5, "line": {"color": INK, "width": 1}}
+        place = {"x": cells["column"][chosen].tolist(), "y": cells["row"][chosen].tolist()}
+        figure.add_scatter(**place, mode="markers", name=name, marker=marker, hoverinfo="skip", showlegend=True)
 
 
 def _about(cell: Any, component: Component, place: str, n_pairs: int, *, as_shares: bool) -> str:

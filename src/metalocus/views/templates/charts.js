@@ -56,7 +56,7 @@ async function plot(box, figure, filename) {
     toImageButtonOptions: {filename: filename()},
   });
 
-  await new Promise(drawn => drawInTurn(box, () => draw().then(drawn)));
+  await new Promise(drawn => drawInTurn(box, async () => drawn(await draw())));
   onDoubleClick(box, event => {
     event.stopPropagation();  // or Plotly would begin a drag
     event.preventDefault();
