@@ -12,7 +12,7 @@ from paper_tables import Run
 from study import MODELS, RESULTS
 
 from metalocus.cache.cache import NAMES
-from metalocus.intervene.patch_result import condition_styles
+from metalocus.intervene.patch_finding import condition_styles
 from metalocus.views.export import image_bytes
 from metalocus.views.style import GREY, INK, SERIES, axes, line, panels, rule
 

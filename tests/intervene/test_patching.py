@@ -5,7 +5,8 @@ import torch
 from scipy import stats
 
 import metalocus as ml
-from metalocus.intervene.patch_result import CONTROLS, beaten, summarise
+from metalocus.intervene.patch_finding import CONTROLS, beaten
+from metalocus.intervene.patch_result import summarise
 from metalocus.study.verdicts import _patching
 from tests import synthetic
 from tests.oracle import Sites, entropy

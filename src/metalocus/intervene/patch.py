@@ -27,7 +27,8 @@ from metalocus.intervene.metrics import (
 )
 from metalocus.intervene.next_token import read_next_token
 from metalocus.intervene.pairs import Pairs, as_pairs, choose_donors
-from metalocus.intervene.patch_result import CONTROLS, PATCH, PatchSweep, summarise
+from metalocus.intervene.patch_finding import CONTROLS, PATCH
+from metalocus.intervene.patch_result import PatchSweep, summarise
 from metalocus.intervene.runner import Job, PairBatch, Runner
 from metalocus.intervene.token_pairs import (
     DEFAULT_PROMPT_USED,

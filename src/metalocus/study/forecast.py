@@ -14,7 +14,7 @@ from metalocus.capturing.observe import Observer
 from metalocus.engine.edits import Text
 from metalocus.intervene.forecast import OVERHEAD, block_size, operations_a_second, time_in_words
 from metalocus.intervene.patch import ALPHAS
-from metalocus.intervene.patch_result import CONTROLS
+from metalocus.intervene.patch_finding import CONTROLS
 from metalocus.questions.question import Question
 from metalocus.text.render import shared_length
 

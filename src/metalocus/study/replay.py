@@ -20,7 +20,8 @@ from metalocus.errors import warn
 from metalocus.intervene.arguments import session_for
 from metalocus.intervene.pairs import Pairs, find_pairs
 from metalocus.intervene.patch import ALPHAS, patch_with
-from metalocus.intervene.patch_result import CONTROLS, PatchSweep, summarise
+from metalocus.intervene.patch_finding import CONTROLS
+from metalocus.intervene.patch_result import PatchSweep, summarise
 from metalocus.intervene.trace import MOST_WEIGHTS
 from metalocus.intervene.trace_result import Trace
 from metalocus.study.experiments import attempt

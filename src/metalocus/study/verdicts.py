@@ -13,16 +13,16 @@ from metalocus.analysis.variance import VarianceSweep
 from metalocus.cache.cache import NAMES
 from metalocus.console import in_a_list
 from metalocus.intervene.metrics import ENTROPY
-from metalocus.intervene.patch_result import (
+from metalocus.intervene.patch_finding import (
     MATCHED,
     PATCH,
     Movement,
-    PatchSweep,
     beaten,
     change_in_words,
     control_in_words,
     rows_of,
 )
+from metalocus.intervene.patch_result import PatchSweep
 from metalocus.sites import Site
 from metalocus.stats import Effect
 from metalocus.stats.paired import FEWEST_PAIRS
