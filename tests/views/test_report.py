@@ -82,15 +82,17 @@ class TestOnALaptop:
         assert not re.search("known|_", " ".join(legends))
         assert [side[:9] for side in page.locator(".side b").all_text_contents()[:2]] == ["<s>real: ", "&lt;fake:"]
 
-    @pytest.mark.parametrize("name", ["head-locality", "trace-head"])
-    def test_a_click_on_a_head_brings_its_patterns_into_view_side_by_side(self, page, name):
+    @pytest.mark.parametrize(("name", "both_fit"), [("head-locality", False), ("trace-head", True)])
+    def test_a_click_on_a_head_brings_its_patterns_into_view_side_by_side_if_both_fit(self, page, name, both_fit):
+        """The first figure's patterns show all of these long questions, and the trace's only where they differ."""
         chart = page.locator(f"[data-chart][data-name={name}]")
         click_cell(page, chart.locator(".plot"), 3, 1)
         heads = chart.locator(".heads")
         wait_until_in_view(heads, share=min(0.99, 690 / heads.bounding_box()["height"]))  # as much as the screen holds
         assert chart.locator(".pattern .annotation-text").all_text_contents() == ["L1H3"] * 2
         left, right = chart.locator(".side").evaluate_all("sides => sides.map(side => side.offsetTop)")
-        assert left == right
+        assert (left == right) == both_fit
+        assert chart.locator(".pattern").evaluate_all("own => own.every(box => box.scrollWidth <= box.clientWidth)")
 
     def test_the_section_on_attention_shows_any_head_and_saves_it(self, page):
         chart = page.locator("[data-chart][data-name=attention]")

@@ -62,7 +62,12 @@ async function plot(box, figure, filename) {
     event.preventDefault();
     unzoom();
   });
-  box.on("plotly_hover", () => fitHover(box));
+  // Plotly announces a hover once, but may draw its label again in another place.
+  const hoverChanges = new MutationObserver(() => fitHover(box));
+  box.on("plotly_hover", () => {
+    fitHover(box);
+    hoverChanges.observe(box.querySelector(".hoverlayer"), {childList: true, subtree: true});
+  });
   // Kept from Plotly, a swipe scrolls the page and a pinch magnifies it. A tap still arrives, as a click.
   box.addEventListener("touchstart", event => event.stopPropagation(), {capture: true, passive: true});
   new ResizeObserver(() => matchMedia("print").matches || fit(widthOfBox())).observe(box);
