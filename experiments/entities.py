@@ -4,7 +4,7 @@
 
 The file has questions about three kinds of entity, as its categories. Each kind is held out in turn: the other kinds
 and the built-in questions choose a block and a direction at the subject's last token, and the held-out kind tests them.
-Every choice and test below was fixed before any held-out result was seen.
+The tests were fixed before any held-out result was seen. EARLY_SHARE was not, and docs/results.md says what it changes.
 
 A step whose file exists is skipped, so the command resumes. Delete a file to make it again.
 """
@@ -26,6 +26,7 @@ from metalocus.stats import percentile_interval, resamples
 FOLDER = "entities"
 QUESTIONS, PROJECTED, TRACED_PAIRS, EDGES, ANSWER_TOKENS = 900, 102, 80, 10, 5
 ABOUT_CITIES = ("city's country", "city's US state")  # these built-in categories would give away the kind "city"
+EARLY_SHARE = 0.75  # of the blocks. After them the last token hardly reads the subject, so an edit there does nothing
 TRACED_KIND = "city"  # the 360M model knows too few songs and films to make pairs
 
 
@@ -72,14 +73,15 @@ def doubt_along(direction, cache, block):
 
 
 def choose(sets, n_blocks):
-    """The block at which each set is best told apart by the direction of the other sets, and the direction of all."""
+    """The early block at which each set is best told apart by the other sets' direction, and the direction of all."""
 
     def transfer(tested, block):
         direction = direction_of([own for own in sets if own is not tested], block)
         aurocs = [roc_auc_score(~own.frame.known.to_numpy(bool), doubt_along(direction, own, block)) for own in tested]
         return np.mean(aurocs)
 
-    block = max(range(n_blocks), key=lambda block: np.mean([transfer(tested, block) for tested in sets]))
+    early_blocks = range(int(EARLY_SHARE * n_blocks))
+    block = max(early_blocks, key=lambda block: np.mean([transfer(tested, block) for tested in sets]))
     return block, direction_of(sets, block)
 
 
