@@ -65,7 +65,7 @@ RUNS = [
     ),
     Run(
         "benchmarks/edges.py --model {gpt2} --pairs 2 --only cost agreement peer",
-        ["262 edges on 2 pairs", r"r = -?\d.* on the 5 largest", "plain gradient of 262 edges", "patches of 4 edges"],
+        ["262 edges on 2 pairs", r"r = -?\d.* on the 5 largest", "plain gradient, 262 edges", "patches, 4 edges"],
         constants={"N_CHECKED": 5, "REPEATS": 1},
     ),
     Run("benchmarks/edges.py --model {gpt2} --pairs 6 --only circuit", [r"target 0\.9, in .* circuit"]),
@@ -160,7 +160,7 @@ RUNS = [
         f"experiments/paper.py {STUDY} --triviaqa {{questions}} --grader alias",
         ["report.html"],
         writes=[f"results/chat-{name}" for name in ("triviaqa.json", "all_blocks.csv", "second_prompt.csv")],
-        constants={"study.FACTS": "{three_kinds}", "FACTS": "{three_kinds}", "SECOND_PROMPT": ml.Prompt()},
+        constants={"study.FACTS": "{three_kinds}", "FACTS": "{three_kinds}", "SECOND_PROMPT": None},
     ),
     Run(
         "experiments/stills.py {run_folder} --out .",
