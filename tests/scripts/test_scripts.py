@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import metalocus as ml
 from tests.views.browser import needs_chromium
 
 ROOT = Path(__file__).parents[2]

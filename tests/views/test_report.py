@@ -66,7 +66,8 @@ def is_inside(inner, outer):
 @needs_chromium
 class TestOnALaptop:
     @pytest.fixture(scope="class")
-    def page(self, report):
+    @classmethod
+    def page(cls, report):
         with opened(report.as_uri(), height=720) as page:
             wait_for_views(page, 11, head_views=6)
             yield page
@@ -136,7 +137,8 @@ class TestOnAPhone:
     SCREEN = {"x": 0, "y": 0, "width": 390, "height": 800}  # noqa: RUF012
 
     @pytest.fixture(scope="class")
-    def page(self, report):
+    @classmethod
+    def page(cls, report):
         with opened(report.as_uri(), width=390, touch=True) as page:
             wait_for_views(page, 11)
             yield page
@@ -158,6 +160,7 @@ class TestOnAPhone:
         tooltip = plot.locator(".hovertext")
         assert "Zürich" in tooltip.text_content()
         assert is_inside(tooltip.bounding_box(), plot.bounding_box())
+        assert is_inside(tooltip.locator("text").bounding_box(), tooltip.locator("path").bounding_box())
 
     def test_a_question_shows_its_answers_and_a_tap_its_tokens_numbers(self, page, cache):
         row = page.locator("#rows tr").first

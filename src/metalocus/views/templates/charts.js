@@ -1,6 +1,7 @@
 // Figures, and the attention patterns that a click on a head opens.
 const DOUBLE_CLICK = 450;  // milliseconds
 const PRINTED_WIDTH = 840;  // pixels, which views.css then scales to the paper
+const BORDER = 2;  // pixels that a hover's outline needs
 const SMALL_LABELS = 0.8;  // of their usual size
 
 // One figure at a time, those on the screen first, so that the page answers while it draws.
@@ -62,11 +63,9 @@ async function plot(box, figure, filename) {
     event.preventDefault();
     unzoom();
   });
-  // Plotly announces a hover once, but may draw its label again in another place.
-  const hoverChanges = new MutationObserver(() => fitHover(box));
-  box.on("plotly_hover", () => {
-    fitHover(box);
-    hoverChanges.observe(box.querySelector(".hoverlayer"), {childList: true, subtree: true});
+  box.on("plotly_beforehover", () => {
+    box.querySelector(".hoverlayer").removeAttribute("transform");  // Plotly lays a label out by measuring it on the screen
+    queueMicrotask(() => fitHover(box));
   });
   // Kept from Plotly, a swipe scrolls the page and a pinch magnifies it. A tap still arrives, as a click.
   box.addEventListener("touchstart", event => event.stopPropagation(), {capture: true, passive: true});
@@ -95,7 +94,7 @@ window.metalocusPrinting ||= ["beforeprint", "afterprint"].map(type => addEventL
 // Moves a hover's label into the visible part of its figure, and shrinks one that is larger than that.
 function fitHover(box) {
   const layer = box.querySelector(".hoverlayer"), label = layer.getBBox();
-  const seen = {x: box.scrollLeft, y: 0, width: box.clientWidth, height: box._fullLayout.height};
+  const seen = {x: box.scrollLeft + BORDER, y: 0, width: box.clientWidth - 2 * BORDER, height: box._fullLayout.height};
   const scale = Math.min(1, seen.width / label.width, seen.height / label.height);
   function shift(start, size) {
     const furthest = seen[start] + seen[size] - scale * label[size];
