@@ -169,24 +169,18 @@ class Site:
         return replace(self, position=position)
 
     def __str__(self) -> str:
-        """The names of edges rest on this, and must tell dictionaries apart."""
-        tag = component_of(self.component).tag
-        return f"{self._name}#{tag}" if tag else self._name
-
-    def __repr__(self) -> str:
-        return self._name if self.position == "last" else f"{self._name}@{self.position}"
-
-    @property
-    def _name(self) -> str:
         if self.unit is None:
             return f"L{self.layer} {self.component}"
         component = component_of(self.component)
         return f"L{self.layer}{component.letter}{self.unit}{component.suffix}"
 
+    def __repr__(self) -> str:
+        return str(self) if self.position == "last" else f"{self}@{self.position}"
+
 
 def names_of(sites: Sequence[Site]) -> list[str]:
     """The names of sites that stand side by side, without their positions."""
-    return [repr(site.at("last")) + tag for site, tag in zip(sites, tags_of(sites), strict=True)]
+    return [f"{site}{tag}" for site, tag in zip(sites, tags_of(sites), strict=True)]
 
 
 def tags_of(sites: Sequence[Site]) -> list[str]:

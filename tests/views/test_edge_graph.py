@@ -52,3 +52,13 @@ def test_a_click_on_a_head_opens_its_attention(traced, tmp_path):
         assert page.locator("select.head").input_value() != "1.2"
         click_cell(page, page.locator(".plot").first, 2, 1)
         page.wait_for_function("document.querySelector('select.head').value === '1.2'")
+
+
+def test_a_direction_is_tagged_only_beside_another_dictionary_of_its_block(model):
+    one, other = (ml.Features(torch.eye(32)[row], "resid_post", 1) for row in range(2))
+
+    def senders(*sites):
+        return set(ml.trace_edges(model, PAIRS[:1], senders=sites, receivers="logits", method="patch").cells.sender)
+
+    assert senders(one[0].at(-1)) == {"L1 direction 0@-1"}
+    assert senders(one[0], other[0]) == {f"L1 direction 0 ({own.tag})" for own in (one, other)}

@@ -14,7 +14,7 @@ from jaxtyping import Int
 from metalocus.backends.wiring import HEAD_INPUTS, Reader, Wiring
 from metalocus.errors import InputError
 from metalocus.features.features import Features
-from metalocus.sites import COMPONENTS, Site, base_of, checked_layers
+from metalocus.sites import COMPONENTS, Site, base_of, checked_layers, names_of
 from metalocus.views.attention import Folded
 from metalocus.views.edges import EdgeDrawing
 
@@ -106,7 +106,8 @@ class EdgeGraph:
     def frame(self, edges: EdgeNumbers) -> pd.DataFrame:
         """These edges' `sender` and `receiver` by name, and the block of each; the embedding and logits have none."""
         senders, receivers = self.ends(edges)
-        sending = [(sender_name(site), None if _is_embedding(site) else site.layer) for site in self.senders]
+        blocks = [None if _is_embedding(site) else site.layer for site in self.senders]
+        sending = list(zip(sender_names(self.senders), blocks, strict=True))
         receiving = [(str(one), None if str(one) == "logits" else one.reader.layer) for one in self.receivers]
         ends = [
             pd.DataFrame(nodes, columns=[end, f"{end}_layer"]).astype({f"{end}_layer": "Int64"}).take(places)
@@ -133,8 +134,8 @@ class EdgeGraph:
             return
         parallel = " In this model, a block's MLP runs beside its heads." * self.wiring.is_parallel
         raise InputError(
-            f"{receiver} does not come after {sender_name(sender)}, so no edge joins them. Each sender needs a "
-            f"receiver after it, and each receiver a sender before it.{parallel}"
+            f"{receiver} does not come after {sender_names([sender])[0]}, so no edge joins them. Each sender needs "
+            f"a receiver after it, and each receiver a sender before it.{parallel}"
         )
 
 
@@ -142,9 +143,11 @@ def edges_in(frame: pd.DataFrame) -> list[Edge]:
     return list(map(Edge, frame["sender"], frame["receiver"]))
 
 
-def sender_name(site: Site) -> str:
-    name = "embedding" if _is_embedding(site) else str(site)
-    return name if site.position == "all" else f"{name}@{site.position}"
+def sender_names(sites: Sequence[Site]) -> list[str]:
+    return [
+        ("embedding" if _is_embedding(site) else name) + f"@{site.position}" * (site.position != "all")
+        for site, name in zip(sites, names_of(sites), strict=True)
+    ]
 
 
 def _is_embedding(site: Site) -> bool:

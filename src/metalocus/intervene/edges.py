@@ -15,7 +15,7 @@ from metalocus.errors import InputError, NotTestableError, checked_count, warn
 from metalocus.features.features import features_of
 from metalocus.intervene.arguments import session_for
 from metalocus.intervene.cells import Grid, token_groups
-from metalocus.intervene.edge_graph import EdgeGraph, sender_name
+from metalocus.intervene.edge_graph import EdgeGraph, sender_names
 from metalocus.intervene.edge_result import MOST_DRAWN, EdgeEffects, EdgeTrace
 from metalocus.intervene.edge_runs import check_wiring, estimates, patched_alone, run_edges
 from metalocus.intervene.metrics import PairMetric, checked_metric, unused_answers_note
@@ -148,7 +148,7 @@ def _check_positions(graph: EdgeGraph, pairs: Sequence[TokenPair]) -> None:
     for position, site in moved.items():
         if not any(group.changeable for own in token_groups(pairs, [position]).values() for group in own):
             raise NotTestableError(
-                f"{sender_name(site)} has nothing to send: no pair's prompts differ at or before that token. Use "
+                f"{sender_names([site])[0]} has nothing to send: no pair's prompts differ at or before that token. Use "
                 ".at('subject'), or a later token."
             )
 

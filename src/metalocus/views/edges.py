@@ -28,6 +28,7 @@ BESIDE_THE_GRAPH = 70  # pixels
 BENDS = np.array([0, 0.4, -0.4, 0.8, -0.8, 1.3, -1.3, 1.8, -1.8, 2.4, -2.4])  # to the right, in columns or rows
 CLEARANCE = 0.35  # from a node's centre, likewise
 LISTED = 5  # edges in a node's hover text
+_FEATURE = re.compile(r"L\d+ (feature|direction) ")
 _HEAD = re.compile(r"L(\d+)H(\d+)(?:\.([qkv]))?")
 
 
@@ -84,7 +85,7 @@ class EdgeDrawing:
             name: block for end in ("sender", "receiver") for name, block in edges[[end, f"{end}_layer"]].to_numpy()
         }
         nodes = {name: self._node(name, block, rows) for name, block in blocks.items()}
-        features = pd.Series({name: block for name, block in blocks.items() if "#" in name})
+        features = pd.Series({name: block for name, block in blocks.items() if _FEATURE.match(name)})
         for _, own in features.groupby(features):
             for place, name in enumerate(own.index, 1):
                 nodes[name] = replace(nodes[name], x=place * self.n_heads / (len(own) + 1) - 0.5)
@@ -97,7 +98,7 @@ class EdgeDrawing:
         if " mlp_" in name:
             return _Node(f"The MLP of block {block}", "M", self.n_heads + 0.5, rows[block] + 0.25, "square")
         if not (match := _HEAD.match(name)):
-            return _Node(name, name.partition("#")[0], 0, rows[block] + 0.1, "diamond")
+            return _Node(name, name.partition("@")[0], 0, rows[block] + 0.1, "diamond")
         unit = int(match[2])
         if match[3] in ("k", "v") and self.group_size > 1:
             first, last = unit * self.group_size, (unit + 1) * self.group_size - 1
