@@ -38,7 +38,7 @@ class Task:
 
 LONG = {"token_budget": 10000}
 TASKS = {
-    "triviaqa": Task("Trivia", "triviaqa-dev.tsv", 1000),
+    "triviaqa": Task("Trivia", "triviaqa-dev.tsv", 1000, {"grader": "meaning"}),
     "nq": Task("Search queries", "nq-open-dev.jsonl", 800),
     "xquad": Task("Passages", "xquad-en.json", 200, LONG),
     "arc": Task("Multiple choice", "arc-easy.jsonl", 200, LONG),

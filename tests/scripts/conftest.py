@@ -67,9 +67,8 @@ def three_kinds(inputs, chat_model):
 
 @pytest.fixture(scope="session")
 def task_files(inputs, questions, three_kinds):
-    """A folder with a TriviaQA file and an NQ-open one."""
-    rows = map(json.loads, questions.read_text().splitlines())
-    (inputs / "triviaqa-dev.tsv").write_text("".join(f"{row['question']}\t{row['answers']}\n" for row in rows), "utf-8")
+    """A folder with questions under the names of two tasks' files."""
+    shutil.copy(questions, inputs / "arc-easy.jsonl")
     shutil.copy(three_kinds, inputs / "nq-open-dev.jsonl")
     return inputs
 

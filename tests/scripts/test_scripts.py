@@ -169,8 +169,8 @@ RUNS = [
     ),
     Run("experiments/tables.py --results {results}", [rf"\| Entropy r \|.* {INTERVAL}", "## Confidence neurons"]),
     Run(
-        f"experiments/tasks.py {STUDY} --data {{task_files}} --tasks triviaqa nq",
-        ["triviaqa .*80 questions", "nq .*90 questions"],
+        f"experiments/tasks.py {STUDY} --data {{task_files}} --tasks arc nq",
+        ["arc .*80 questions", "nq .*90 questions"],
         writes=["results/chat-tasks.md"],
     ),
 ]
