@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import pandas as pd
-from paper_tables import Run
+from paper_tables import SETS, Run
 from study import MODELS, RESULTS
 
 from metalocus.cache.cache import NAMES
@@ -52,18 +52,19 @@ def journey(results):
 
 
 def locus_map(results):
-    sets = {"triviaqa": "TriviaQA", "facts": "Built-in questions"}
-    figure = panels(list(sets.values()), shared_yaxes=True, horizontal_spacing=0.04)
-    for col, questions in enumerate(sets, 1):
-        for model, colour in zip(MODELS, SERIES, strict=False):
-            rows = Run(results / f"{model}-{questions}.json").table("variance").query("kind == 'resid_post'")
-            depth, band = (rows["layer"] + 1) / len(rows), (rows["r_beyond_low"], rows["r_beyond_high"])
-            marker = {"size": 7, "symbol": rows["passes"].map({True: "circle", False: "circle-open"})}
-            options = {"band": band, "col": col, "mode": "lines+markers", "marker": marker}
-            line(figure, depth, rows["r_beyond"], title_of(model), colour, **options)
-        rule(figure, 0, col)
-        axes(figure, "Share of the model's depth", "r of variance (below 0: Known is higher)" * (col == 1), col)
-    return figure.update_xaxes(tickformat=".0%")
+    layout = {"shared_yaxes": "all", "horizontal_spacing": 0.03, "vertical_spacing": 0.12}
+    figure = panels([*map(title_of, MODELS), *[""] * len(MODELS)], rows=2, height=520, **layout)
+    for row, (questions, name) in enumerate(SETS.items(), 1):
+        for col, model in enumerate(MODELS, 1):
+            blocks = Run(results / f"{model}-{questions}.json").table("variance").query("kind == 'resid_post'")
+            band = blocks["r_beyond_low"], blocks["r_beyond_high"]
+            line(figure, blocks["layer"], blocks["r_beyond"], "", INK, band=band, row=row, col=col, showlegend=False)
+            locus = blocks.query("passes")
+            dots = {"mode": "markers", "marker": {"size": 7}, "row": row, "col": col}
+            line(figure, locus["layer"], locus["r_beyond"], "in the locus", SERIES[1], **dots)
+            rule(figure, 0, col, row=row)
+            axes(figure, "Block" * (row == len(SETS)), f"r of variance, {name}" * (col == 1), col, row=row)
+    return figure
 
 
 def patching_by_block(results):
