@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 
 import metalocus as ml
 from metalocus.backends.backend import Backend
@@ -106,7 +107,30 @@ def test_a_model_with_few_heads_reports_the_floor_on_p(model):
 
 def answers(draws):
     rows = pd.MultiIndex.from_product([range(8), draws], names=["row", "draw"]).to_frame(index=False)
-    return rows.assign(entropy=1.0, answer="x", known=pd.array([True] * len(rows), dtype="boolean"))
+    return rows.assign(entropy=1.0, answer="x", known=pd.array([True] * len(rows), dtype="boolean"), is_cut_off=False)
+
+
+@pytest.mark.parametrize("n_changed", [0, 1, 4, 8])
+def test_the_share_of_changed_answers_has_a_binomial_interval(n_changed):
+    rows = answers([-1, 0])
+    rows.loc[(rows.draw == 0) & (rows.row < n_changed), "answer"] = "y"
+    effects = summarise(rows, ASKED, Edits([ml.Site("head", 1, 0)]), np.arange(8), 0).effects.set_index("measure")
+    expected = [n_changed / 8, *binomtest(n_changed, 8).proportion_ci(method="wilson")]
+    assert effects.loc["changed", ["mean", "low", "high"]].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("is_right", [False, True])
+def test_wrong_answers_that_were_cut_off_are_owned_up_to(is_right, model):
+    options = {"prompt": BARE, "max_new_tokens": 1, "n_random": 0, "grader": lambda question, answer: is_right}
+    finding = ml.ablate(model, ASKED, ml.Site("head", 1, 0), **options).finding
+    n_cut_off = (ml.capture(model, ASKED, prompt=BARE, max_new_tokens=1).frame.stop == "length").sum()
+    assert (f"cut off {n_cut_off} of the wrong answers before the edit" in finding) == (not is_right)
+    assert ("cut off" in finding) == (not is_right)
+
+
+def test_wrong_answers_that_ended_by_themselves_need_no_excuse():
+    rows = answers([-1, 0]).assign(known=lambda rows: ~rows.known)
+    assert "cut off" not in summarise(rows, ASKED, Edits([ml.Site("head", 1, 0)]), np.arange(8), 0).finding
 
 
 def test_an_answer_that_an_edit_ruins_counts_as_wrong(model):

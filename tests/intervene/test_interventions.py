@@ -90,7 +90,8 @@ def test_the_finding_claims_only_what_goes_beyond_random_edits(planted, claimed)
     effects = rng.standard_t(2, 20)
     for turn in range(20):
         shifts = np.r_[0, np.roll(effects, turn)] + planted * (np.arange(21) == 1)
-        rows = rows.assign(entropy=shifts[rows.draw + 1] + rng.normal(0, 1e-3, len(rows)), answer="", known=True)
+        rows = rows.assign(entropy=shifts[rows.draw + 1] + rng.normal(0, 1e-3, len(rows)), answer="")
+        rows = rows.assign(known=True, is_cut_off=False)
         finding = summarise(rows, questions, Edits(SITES), np.arange(8), 0).finding
         claims += "raises entropy" in finding or "lowers entropy" in finding
     assert claims == claimed
@@ -107,7 +108,8 @@ def test_the_finding_claims_only_what_goes_beyond_random_edits(planted, claimed)
         ({"ablate": SITES, "how": "median"}, "'mean' or 'zero'"),
         ({"steer": {ml.Site("resid_post", 1): torch.ones(5)}}, r"32 finite numbers.*shape \(5,\)"),
         ({"steer": {ml.Site("head", 1, 0): torch.full((8,), torch.nan)}}, "8 finite numbers.*NaN"),
-        ({"ablate": {ml.Site("resid_post", 1): torch.ones(32)}}, "Sites alone.*edit="),
+        ({"ablate": {ml.Site("resid_post", 1): torch.ones(32)}}, "Sites alone.*Features"),
+        ({"ablate": torch.ones(32)}, "Sites alone.*Features"),
         ({"steer": {ml.Site("resid_post", 1, position="subject_middle"): torch.ones(32)}, "questions": ["A"]}, "No q"),
         ({"steer": torch.ones(32)}, "map each Site"),
     ],

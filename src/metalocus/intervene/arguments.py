@@ -43,10 +43,10 @@ def checked_direction(direction: Any, width: int, name: str = "direction") -> Fl
 
 def checked_sites(backend: Backend, sites: Any, name: str) -> list[Site]:
     """Distinct sites that this model has, from one, several, or a circuit."""
-    if isinstance(sites, Mapping):
+    if isinstance(sites, Mapping | Tensor):
         raise InputError(
-            f"{name} must be Sites alone: a whole site is replaced, and a mapping's values would play no part. To "
-            "project out a direction, pass edit={site: function}; to add one, steer={site: direction}."
+            f"{name} must be Sites alone, with no vectors. To project out a direction, ablate "
+            "Features(direction, 'resid_post', block)[0] with how='zero'. To add one, pass steer={site: direction}."
         )
     sites = getattr(sites, "sites", sites)
     listed = list(sites) if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]

@@ -103,6 +103,7 @@ def generate(
         edit: A function at each `Site`, as `metalocus.edit` takes them. It has no random control, and stands alone.
         how: Replace the ablated sites by their `"mean"` or by `"zero"`.
         reference: The questions to take the mean over; by default, those asked.
+        max_new_tokens: Longer answers are cut off, and graded as far as they got. The finding says how many are wrong.
         grader: As in `grade`; by default a cache's own, if that has a name.
         n_random: How often to repeat it all with random sites, and random directions of equal length. A feature
             gives way to another that fires about as often, and a plain direction to a random one. Each repeat costs
@@ -154,7 +155,8 @@ def generate(
     replies = rows.pop("reply").tolist()
     asked = [None if is_custom(grader) else prompts.questions[number] for number in rows["row"]]
     labels = pd.array(verdicts(asked, replies, grader), dtype="boolean")
-    rows = rows.assign(answer=[reply.text for reply in replies], known=labels)
+    is_cut_off = [reply.is_cut_off for reply in replies]
+    rows = rows.assign(answer=[reply.text for reply in replies], known=labels, is_cut_off=is_cut_off)
     edits = Edits(ablated, how, list(added), list(edit or ()), n_random)
     units = units_of(prompts.questions, session.text.prompt)
     result = summarise(rows, prompts.questions, edits, units, seed, noise=noise, grader=grader)

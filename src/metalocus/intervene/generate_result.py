@@ -14,7 +14,7 @@ from metalocus.intervene.controls import RANDOM_DRAWS, ControlTest, Standing, fe
 from metalocus.intervene.trace_finding import place_in_words, sites_in_words
 from metalocus.questions.question import Question
 from metalocus.sites import Site
-from metalocus.stats import Effect, Units, paired_means
+from metalocus.stats import Effect, Units, paired_means, proportion_interval
 from metalocus.stats.recovery import without_noise
 from metalocus.views.explanations import intervention_figure
 from metalocus.views.parts import Table, View
@@ -92,14 +92,13 @@ def summarise(
     is_graded = not is_custom(grader)  # a cache keeps only the name of a function
     expects_verdict = [isinstance(grader, Judge) or (is_graded and bool(q.aliases)) for q in questions]
     right = _counted_as_right(by_question["known"], expects_verdict)
-    measures = {
-        "entropy": _less_baseline(by_question["entropy"]).apply(without_noise),
-        "accuracy": _less_baseline(right),
-        "changed": by_question["answer"].drop(columns=BASELINE).ne(by_question["answer"][BASELINE], axis=0),
+    is_changed = by_question["answer"].drop(columns=BASELINE).ne(by_question["answer"][BASELINE], axis=0)
+    by_measure = {
+        "entropy": _tests(_less_baseline(by_question["entropy"]).apply(without_noise), units, seed),
+        "accuracy": _tests(_less_baseline(right), units, seed).clip(-1, 1),
+        "changed": _shares(is_changed, units),
     }
-    tests = pd.concat({name: _tests(values, units, seed) for name, values in measures.items()}, names=["measure"])
-    tests.loc["accuracy"] = tests.loc["accuracy"].clip(-1, 1).to_numpy()
-    tests.loc["changed"] = tests.loc["changed"].clip(0, 1).to_numpy()
+    tests = pd.concat(by_measure, names=["measure"])
     effects = tests.swaplevel().reset_index().sort_values("draw", kind="stable", ignore_index=True)
 
     effect = Effect.of("change in nats", tests.loc["entropy"].loc[0])
@@ -116,9 +115,8 @@ def summarise(
     if edits.in_words:
         n_ungraded = int((frame["known"].isna() & right[0].notna().to_numpy()).sum())
         accuracy = right[[BASELINE, 0]].groupby(units).mean().mean()
-        finding = (
-            f"{lead}, {edits.in_words} {_on_entropy(test, edits)} {_on_answers(tests, accuracy, n_ungraded, test)}"
-        )
+        on_answers = [_on_answers(tests, accuracy, n_ungraded, test), *_on_cut_off(rows)]
+        finding = " ".join([f"{lead}, {edits.in_words} {_on_entropy(test, edits)}", *on_answers])
     else:
         finding = f"{lead}, nothing was edited. Mean first-token entropy is {frame['entropy'].mean():.2f} nats."
     caveats = ["The test is fair only if the edits were chosen on other questions than these."]
@@ -152,6 +150,13 @@ def _tests(by_draw: pd.DataFrame, units: Units, seed: int) -> pd.DataFrame:
     return tests.reindex(columns=["mean", "low", "high", "p"]).rename_axis("draw")
 
 
+def _shares(by_draw: pd.DataFrame, units: Units) -> pd.DataFrame:
+    """As `_tests`, for a share of the questions. It has no p, since a single case shows that a share is not zero."""
+    by_unit = by_draw.astype(float).groupby(units).mean()
+    low, high = proportion_interval(by_unit.sum().to_numpy(), len(by_unit))
+    return pd.DataFrame({"mean": by_unit.mean(), "low": low, "high": high, "p": np.nan}).rename_axis("draw")
+
+
 def _on_entropy(test: ControlTest, edits: Edits) -> str:
     if edits.edited:
         has_moved = test.standing is Standing.TOO_FEW_CONTROLS
@@ -177,6 +182,18 @@ def _on_answers(tests: pd.DataFrame, accuracy: pd.Series, n_ungraded: int, test:
     if n_ungraded:
         words += f", counting as wrong {n_ungraded:,} that could not be graded after the edit"
     return words + "."
+
+
+def _on_cut_off(rows: pd.DataFrame) -> list[str]:
+    """An answer that was wrong when it met the limit of tokens might have gone on to be right."""
+    cut_short = rows["draw"][rows["is_cut_off"] & ~rows["known"].fillna(True)]
+    before, after = (cut_short == BASELINE).sum(), (cut_short == 0).sum()
+    if not before + after:
+        return []
+    return [
+        f"Accuracy may be too low, since max_new_tokens cut off {before:,} of the wrong answers before the edit and "
+        f"{after:,} after it."
+    ]
 
 
 def _listed(sites: Sequence[Site]) -> str:
