@@ -116,7 +116,9 @@ def test_the_verdict_needs_a_fall_beyond_the_controls(patch, control, verdict, w
         p_recipient=0,
     )
     result = summarise(frame, pd.DataFrame({"unit": range(30)}), ["unknown_donor"], ("known", "unknown"), [], 0)
-    assert _patching(result)[0] == verdict
+    assert _patching(result).verdict == verdict
+    is_unbeaten = "not shown to beat patching from other unknown questions (difference = " in _patching(result).evidence
+    assert is_unbeaten == (patch == control != 0)
     assert words in str(result)
     assert "transplants the answer" in str(result)
 

@@ -28,7 +28,7 @@ OPENINGS = {
     ],
     -1: [
         "Against the paper: the model is less sure of its first token on known",
-        "Against the paper: some heads do look nearer or further back",
+        "Against the paper: some heads look nearer or further back",
         f"Against the paper: {PEAK} lower on known",
         f"Agrees with the paper: {ABSTAINING} raises",
     ],
@@ -61,6 +61,9 @@ def test_verdicts_follow_the_planted_world(sign, verdicts):
         assert claim.sentence.startswith(opening)
         assert not re.search(r"\d|\. ", claim.sentence)  # one sentence, and the numbers come after it
     assert ("most of all L1H1" in claims[1].evidence) == ("most of all L1H1" in claims[1].reason) == (sign < 0)
+    assert ("which looks nearer on known" in claims[1].evidence) == (sign < 0)
+    sides = {1: "higher on known ones at 1 and lower at none", -1: "higher on known ones at none and lower at 1"}
+    assert sides.get(sign, "The largest difference") in claims[2].evidence
 
 
 def test_a_gain_that_a_rival_explains_is_no_verdict_and_is_not_shown_as_one():

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from metalocus.analysis.groups import RIVALS, checked_cache
+from metalocus.analysis.groups import checked_cache
 from metalocus.cache.cache import Cache
 from metalocus.cache.upgrade import FOR_MACHINES, FORMAT
 from metalocus.errors import InputError, checked_count
@@ -27,8 +27,9 @@ from metalocus.workers import Workers
 
 COLUMNS = 100
 KEY = (
-    "The paper is “Knowing Before Speaking”. r is an effect size from −1 to 1, and brackets hold 95% intervals. "
-    f"The tests of 1–4 control for category, {RIVALS}."
+    "The paper is “Knowing Before Speaking”. r is an effect size from −1 to 1, which is positive where {second} "
+    "questions have the larger values. Brackets hold 95% intervals. Tests 1–4 control for surface cues, such as a "
+    "question's category and length."
 )
 
 
@@ -75,7 +76,7 @@ class Study:
         for number, claim in enumerate(claims, 1):
             lines += _wrapped(claim.sentence, f"{number}. ") + _wrapped(claim.evidence, "   ")
         if any(claim.effect for claim in claims):
-            lines += ["", *_wrapped(KEY)]
+            lines += ["", *_wrapped(KEY.format(second=self.cache.names[1]))]
         return "\n".join(lines)
 
     def write_page(self, path: Path) -> None:

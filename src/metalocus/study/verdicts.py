@@ -11,7 +11,6 @@ from metalocus.analysis.groups import checked_effect, strongest
 from metalocus.analysis.locality import HeadLocality
 from metalocus.analysis.variance import VarianceSweep
 from metalocus.cache.cache import NAMES
-from metalocus.console import in_a_list
 from metalocus.intervene.metrics import ENTROPY
 from metalocus.intervene.patch_finding import (
     MATCHED,
@@ -148,7 +147,8 @@ def _locality(result: HeadLocality, names: tuple[str, str] = NAMES) -> Judgement
     types, (first, second) = result.types[result.types["rows"] != "whole prompt"], names
     effects = [checked_effect(row) for _, row in types.iterrows()]
     if result.differs:
-        found = f"Some heads do look nearer or further back on {first} questions than on {second}."
+        found = f"Some heads look nearer or further back on {first} questions than on {second}, where the paper found "
+        found += "no difference."
         if len(heads := result.frame[result.frame["differs"]]):
             top, effect = strongest(heads), result.beyond
             which = f"{len(heads)} of {len(result.frame)} heads, most of all {Site('head', top['layer'], top['head'])}"
@@ -156,7 +156,8 @@ def _locality(result: HeadLocality, names: tuple[str, str] = NAMES) -> Judgement
             top = types[types["differs"]].iloc[0]
             effect, end = checked_effect(top), "most" if top["type"] == "local" else "least"
             which = f"the {end} local quarter of heads"
-        return Judgement(REVERSED, effect, found, f"That is so for {which} ({effect}).")
+        nearer = f"nearer on {second if effect.value > 0 else first} questions"
+        return Judgement(REVERSED, effect, found, f"That is so for {which}, which looks {nearer} ({effect}).")
     widest = max(effects, key=lambda effect: max(-effect.low, effect.high))
     if max(-widest.low, widest.high) >= MEDIUM:
         cause = f"There are too few questions to rule out a difference of medium size (r = ±{MEDIUM})."
@@ -178,8 +179,13 @@ def _variance(result: VarianceSweep, names: tuple[str, str] = NAMES) -> Judgemen
         f"The residual stream's variance differs between {names[0]} and {names[1]} questions, and where it differs "
         f"most, it is {higher} on {names[0]} ones."
     )
-    count = f"{len(result.locus)} of {(result.frame['kind'] == 'resid_post').sum()} blocks"
-    return Judgement(verdict, effect, found, f"It differs at {count}, and most at block {result.peak} ({effect}).")
+    blocks = result.frame[result.frame["kind"] == "resid_post"]
+    n_higher = (blocks.loc[blocks["layer"].isin(result.locus), "r_beyond"] < 0).sum()
+    evidence = (
+        f"Of {len(blocks)} blocks, it is higher on {names[0]} ones at {n_higher or 'none'} and lower at "
+        f"{len(result.locus) - n_higher or 'none'}. It differs most at block {result.peak} ({effect})."
+    )
+    return Judgement(verdict, effect, found, evidence)
 
 
 def _abstention(result: Evaluation, _names: tuple[str, str] = NAMES) -> Judgement:
@@ -189,8 +195,8 @@ def _abstention(result: Evaluation, _names: tuple[str, str] = NAMES) -> Judgemen
         return Judgement(NOT_DETECTED, auroc, found, f"Its score has {auroc}, where 0.5 is guessing.")
     abstaining = "Abstaining when entropy or variance signals doubt"
     evidence = (
-        f"Accuracy is {result.effect('baseline_accuracy').value:.1%} on all test questions and {result.accuracy:.1%} "
-        f"on the {result.coverage:.0%} answered ({replace(gain, name='gain')})."
+        f"On held-out questions, answering only the surest {result.coverage:.0%} takes accuracy from "
+        f"{result.effect('baseline_accuracy').value:.1%} to {result.accuracy:.1%} ({replace(gain, name='change')})."
     )
     if shown := shown_gain(gain, beyond):
         verdict, raises = (HOLDS, "raises") if shown > 0 else (REVERSED, "lowers")
@@ -218,11 +224,10 @@ def _patching(result: PatchSweep, names: tuple[str, str] = NAMES) -> Judgement:
         return Judgement(NOT_DETECTED, effect, f"{patching} makes no detectable change to entropy.", evidence)
     if layer not in outcome.falls:
         found = f"{patching} is not shown to move entropy more than a control patch does."
-        return Judgement(NOT_DETECTED, effect, found, evidence)
-    beats = beaten(result.tests, layer)
-    if unbeaten := [control_in_words(name, names) for name in beats if not beats[name]]:
-        found = f"{patching} lowers entropy, but is not shown to beat patching from {in_a_list(unbeaten, 'or')}."
-        return Judgement(NOT_DETECTED, effect, found, evidence)
+        return Judgement(NOT_DETECTED, effect, found, f"{evidence} {_beside(str(outcome.control), result, names)}")
+    if unbeaten := [name for name, is_beaten in beaten(result.tests, layer).items() if not is_beaten]:
+        found = f"{patching} lowers entropy, but a control patch may do as much."
+        return Judgement(NOT_DETECTED, effect, found, f"{evidence} {_beside(unbeaten[0], result, names)}")
     if MATCHED in result.unavailable:
         cause = (
             f"Entropy falls, but patching from {control_in_words(MATCHED, names)} might do as much, and no pair has "
@@ -230,3 +235,10 @@ def _patching(result: PatchSweep, names: tuple[str, str] = NAMES) -> Judgement:
         )
         return Judgement(NOT_TESTABLE, effect, evidence=cause)
     return Judgement(HOLDS, effect, f"{patching} lowers entropy, and more than control patches do.", evidence)
+
+
+def _beside(control: str, result: PatchSweep, names: tuple[str, str]) -> str:
+    """How the patch compares with a control that it is not shown to beat."""
+    row = rows_of(result.tests, control).loc[result.layer]
+    difference = Effect.of("difference", row, ("beyond", "beyond_low", "beyond_high", "beyond_p_adjusted"))
+    return f"That is not shown to beat patching from {control_in_words(control, names)} ({difference})."
