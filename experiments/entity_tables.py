@@ -46,6 +46,6 @@ def edges(found):
             gap = f"Gap in entropy over {traced['pairs']} pairs, in nats"
             rows.append([model, gap, interval(traced["gap"]), ""])
             rows.append(row(model, f"The whole residual after block {traced['block']}", traced["residual"]))
-            rows.append(row(model, "The direction, along all of its edges", traced["direction"]))
+            rows.append(row(model, f"The direction, along all {traced['candidates']} edges", traced["direction"]))
             rows += [row(model, f"To {edge['receiver']}", edge) for _, edge in pd.DataFrame(traced["edges"]).iterrows()]
     return table(["Model", "Patched at the subject", "Share of the gap", "Passes its test"], rows)

@@ -47,7 +47,8 @@ def neurons(found):
         "The same for random sets": f"{signed(tests.through_norm[1:].min())} to {signed(tests.through_norm[1:].max())}",
     }
     for site, (before, _, change) in own["variance"].items():
-        rows[f"Variance r at the {site}"], rows[f"Its change at the {site} when ablated"] = said(*before), said(*change)
+        rows[f"Variance r at the {site}, within categories alone"] = said(*before)
+        rows[f"Its change at the {site} when ablated"] = said(*change)
     return rows
 
 

@@ -1,10 +1,13 @@
 """The tables of the paper's claims, from what experiments/paper.py found."""
 
 import json
+import re
 
 import pandas as pd
-from formatting import said, signed, table
+from formatting import by_column, said, signed, table
 
+from metalocus.intervene.patch_finding import MATCHED, PATCH, beaten, rows_of
+from metalocus.stats import LEVEL
 from metalocus.views.result import blocks_in_words
 
 SETS = {"triviaqa": "TriviaQA", "facts": "built-in"}
@@ -76,6 +79,11 @@ def plain_entropy(run):
     return run.effect("entropy", "measure == 'entropy'", column="r_within")
 
 
+def differing_heads(run):
+    count = re.search(r"\d+ of \d+(?= heads)", run.claims["locality"]["evidence"])  # results.json has no row for a head
+    return count[0] if count else "none"
+
+
 def slopes(test):
     return f"{signed(test['spearman'])}; {test['wilcoxon_p']:.2g}"
 
@@ -88,6 +96,7 @@ CLAIMS = [
     ("Entropy r", "", lambda run: run.effect("entropy", "measure == 'entropy'")),
     ("Varentropy r", "0.60", lambda run: run.effect("entropy", "measure == 'varentropy'")),
     ("**2. Locality does not differ**", "", lambda run: run.verdict("locality")),
+    ("Single heads that differ", "", differing_heads),
     ("Local heads' r", "p = 0.92", lambda run: run.heads("local")),
     ("Global heads' r", "p = 0.86", lambda run: run.heads("global")),
     ("**3. A locus, with Known higher**", "", lambda run: run.verdict("variance")),
@@ -96,6 +105,7 @@ CLAIMS = [
     ("**4. Abstaining raises accuracy**", "", lambda run: run.verdict("abstention")),
     ("Entropy's AUROC", "0.804", lambda run: run.gate("auroc_entropy", 3)),
     ("Variance's AUROC", "0.633", lambda run: run.gate("auroc_variance", 3)),
+    ("The paper's rule's AUROC, minus entropy's", "", lambda run: run.gate("auroc_over_entropy", 3)),
     ("Abstention rate", "0.145", lambda run: run.gate("abstention_rate")),
     ("Accuracy gain", "0.056", lambda run: run.gate("accuracy_gain")),
     ("Precision", "0.69", lambda run: run.gate("precision")),
@@ -130,6 +140,22 @@ def patching(results, models):
     rows.append(["Pairs with a matched donor", *(f"{test['pairs']:.0f}" for test in matched)])
     rows.append(["Share with the donor's top token", *(with_interval(run.patch(), "donor_wins") for run in runs)])
     return table(["", *models], rows)
+
+
+def all_blocks(results, models):
+    def column(tests):
+        patch = rows_of(tests, PATCH)
+        falls = patch.index[(patch["p_adjusted"] <= LEVEL) & (patch["change"] < 0)]
+        beats = {block: beaten(tests, block) for block in falls}
+        blocks = {
+            "Entropy falls at": falls,
+            "The fall beats a matched donor's at": [block for block in falls if beats[block][MATCHED]],
+            "The fall beats every control's at": [block for block in falls if all(beats[block].values())],
+            "Most pairs take the donor's top token at": patch.index[patch["donor_wins"] > 0.5],
+        }
+        return {label: blocks_in_words(own) for label, own in blocks.items()}
+
+    return by_column({model: column(pd.read_csv(results / f"{model}-all_blocks.csv")) for model in models})
 
 
 def sites(results, models):

@@ -32,6 +32,7 @@ def main():
     sections = {
         "The paper's claims": paper_tables.claims(args.results, args.models),
         "Patching and its controls, on the built-in questions": paper_tables.patching(args.results, args.models),
+        "Patching at every block, with tests corrected for that": paper_tables.all_blocks(args.results, args.models),
         "Attention and MLP outputs, on the built-in questions": paper_tables.sites(args.results, args.models),
         "A second prompt, on 400 built-in questions": paper_tables.second_prompt(args.results, args.models),
         "The entity direction on held-out kinds": entity_tables.separation(entities),
