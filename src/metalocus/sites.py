@@ -191,6 +191,11 @@ def tags_of(sites: Sequence[Site]) -> list[str]:
     return [f" ({own.tag})" if n_alike[place] > 1 else "" for place, own in zip(places, components, strict=True)]
 
 
+def heads_that_share(layer: int, unit: int, group_size: int) -> str:
+    """Those that read one key-value head."""
+    return f"{Site('head', layer, unit * group_size)} to {Site('head', layer, (unit + 1) * group_size - 1)}"
+
+
 def position_order(position: int | str) -> tuple[int, int]:
     """A sort key that follows the text: indices from the start, the subject, indices from the end, then the rest."""
     if isinstance(position, int):

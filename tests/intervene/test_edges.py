@@ -196,7 +196,7 @@ def test_names_and_sites_choose_senders_and_receivers(model):
         ({"senders": ml.Site("head", 0, 0, 9)}, "no position 9"),
         ({"senders": ml.Features(torch.ones(5), "resid_post", 0)[0]}, "width"),
         ({"receivers": "embedding"}, "is not a receiver"),
-        ({"receivers": "L1H2.k"}, "from 0 to 1"),
+        ({"receivers": "L1H2.k"}, "That of head 2 is L1H1.k"),
         ({"receivers": ml.Site("query", 1, 0, "subject")}, "reads at all tokens"),
         ({"method": "direct"}, "receiver 'logits'"),
         ({"positions": "last"}, "all tokens at once"),
@@ -207,6 +207,16 @@ def test_bad_input_is_refused_before_any_work(options, message, model, monkeypat
     monkeypatch.delattr(Session, "run")
     with pytest.raises(ml.MetalocusError, match=message):
         ml.trace_edges(model, TWO, **options)
+
+
+def test_a_shared_value_is_explained_wherever_it_is_named(model, both):
+    def said(own):
+        edges = ml.trace_edges(own, MANY[:2], senders="L0H3", receivers="L2H1.v", method="patch")
+        values = ml.trace(own, MANY[:2], "value", layers=2, positions="all")
+        return ["L2H1.v is the value of L2H2 to L2H3" in words for words in (edges.finding, " ".join(values.caveats))]
+
+    assert said(model) == [True, True]
+    assert said(both("gpt2")[0]) == [False, False]
 
 
 def test_a_parallel_block_has_no_edge_from_its_heads_to_its_mlp(both):

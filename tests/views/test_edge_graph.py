@@ -1,8 +1,13 @@
+import json
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import metalocus as ml
+from metalocus.views.edges import NODE_SIZE, EdgeDrawing
+from metalocus.views.layouts import for_paper
 from tests.views.browser import COLLISIONS, click_cell, needs_chromium, opened, wait_for_views
 
 PAIRS = [(torch.tensor([5, 20 + n, 40, 44]), torch.tensor([5, 60 + n, 40, 44])) for n in range(12)]
@@ -34,6 +39,14 @@ def test_a_line_bends_around_a_head_that_is_not_its_end(model):
     past_nothing, past_a_head = (middle_of_the_first_line("L0H1", other) for other in ("L1H3", "L1H1"))
     assert np.linalg.norm(past_nothing - (1, 1)) < 0.2
     assert np.linalg.norm(past_a_head - (1, 1)) > 0.3
+
+
+def test_a_figure_for_a_paper_is_tall_enough_to_keep_its_nodes_apart():
+    edges = pd.DataFrame({"sender_layer": range(30), "receiver": "logits", "receiver_layer": pd.NA, "change": 1.0})
+    edges["sender"] = [f"L{block}H0" for block in range(30)]
+    layout = for_paper(json.loads(EdgeDrawing(9, 1, []).figure(edges, "change", "Edges").to_json()), 320)
+    low, high = layout["yaxis"]["range"]
+    assert (layout["height"] - layout["margin"]["t"] - layout["margin"]["b"]) / (high - low) > NODE_SIZE
 
 
 def test_features_of_one_block_are_drawn_apart(model):

@@ -160,6 +160,12 @@ class Backend:
         """A site that this model has. `what` names the argument that it came in."""
         if not isinstance(site, Site):
             raise InputError(f"{what} must be Sites, such as Site('head', 9, 6) or trace(...).top(3), not {site!r}.")
+        group_size = self.n_heads // self.n_kv_heads
+        if site.component in ("key", "value") and self.n_kv_heads <= (unit := site.unit or 0) < self.n_heads:
+            raise InputError(
+                f"There is no {site} in this model, because every {group_size} heads share one {site.component}. That "
+                f"of head {unit} is {Site(site.component, site.layer, unit // group_size)}."
+            )
         try:
             self.check_component(site.component, [checked_index(site.layer, self.n_layers, "layer")])
             checked_index(site.unit or 0, self.n_units(site.component, site.layer), str(site.component))

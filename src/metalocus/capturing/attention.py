@@ -20,7 +20,7 @@ from metalocus.errors import InputError, NotTestableError
 from metalocus.questions.load import as_questions
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
-from metalocus.sites import COMPONENTS, Site, checked_index
+from metalocus.sites import Site, checked_index, component_of
 from metalocus.text.ids import as_ids
 from metalocus.text.render import Tokens
 from metalocus.views.attention import Folded, HeadPicker, last_token_figure, pattern_figure, shown_name
@@ -200,7 +200,7 @@ def _listed(session: Session, heads: Any) -> list[Head]:
 
 
 def _is_of_a_head(site: Site) -> bool:
-    return COMPONENTS[site.component].attends
+    return component_of(site.component).attends
 
 
 def _heads_at(session: Session, site: Any) -> list[Any]:
@@ -210,7 +210,7 @@ def _heads_at(session: Session, site: Any) -> list[Any]:
     if not _is_of_a_head(site) or site.unit is None:
         raise InputError(f"{site} is not one attention head. Pass heads, such as trace(model, pairs, 'head').top(4).")
     backend = session.backend
-    count = backend.n_heads // getattr(backend, str(COMPONENTS[site.component].counted_by))
+    count = backend.n_heads // getattr(backend, str(component_of(site.component).counted_by))
     return [(site.layer, site.unit * count + number) for number in range(count)]
 
 

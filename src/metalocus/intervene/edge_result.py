@@ -1,5 +1,6 @@
 """What `trace_edges` returns. A large model has a million edges, so their table is made when it is first asked for."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,6 +25,7 @@ from metalocus.intervene.trace_finding import (
     more_pairs,
     on_the_gap,
 )
+from metalocus.sites import heads_that_share
 from metalocus.stats import LEVEL, Effect, ratio
 from metalocus.stats.paired import FEWEST_PAIRS
 from metalocus.stats.recovery import gap_test, recovery
@@ -32,6 +34,7 @@ from metalocus.views.parts import Chart, View
 from metalocus.views.result import Shown
 
 DRAWN, MOST_DRAWN = 100, 300
+_KEY_OR_VALUE = re.compile(r"L(?P<layer>\d+)H(?P<unit>\d+)\.[kv]")
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class EdgeTrace(Shown):
         return cells.take(effects.largest()).reset_index(drop=True)
 
     @property
-    def frame(self) -> pd.DataFrame:  # type: ignore[override]
+    def frame(self) -> pd.DataFrame:
         """The same as `cells`. No value is kept for single pairs."""
         return self.cells
 
@@ -117,6 +120,8 @@ class EdgeTrace(Shown):
     def finding(self) -> str:  # type: ignore[override]
         pairs, n_left_out = self._effects.pairs, self._effects.n_left_out
         opening, *details = self._outcome()
+        if self._drawing.group_size > 1 and (shared := _KEY_OR_VALUE.search(" ".join(details))):
+            details.append(f"Heads share keys and values here, so {shared[0]} is {self._in_words(shared[0])}.")
         if self._effects.method == "attribution":
             details.append(checked_estimates(*self._checked))
         gap = on_the_gap(METRICS.get(self._metric, CUSTOM), len(pairs), *pairs[["source", "target"]].mean())
@@ -143,6 +148,7 @@ class EdgeTrace(Shown):
         drawn = self.cells.head(checked_count(k, "k"))
         title = f"The {len(drawn):,} largest of {len(self.cells):,} edges" if k < len(self.cells) else "All edges"
         if as_shares:
+            title += f", with {drawn['significant'].sum() or 'none'} shown to be more than chance" * self._is_testable
             return self._drawing.figure(drawn, "recovered", title)
         return self._drawing.figure(drawn, "change", f"{title}, though no gap was detected")
 
@@ -207,7 +213,7 @@ class EdgeTrace(Shown):
         passing, largest = cells[cells["significant"]], cells.nlargest(3, "recovered")
         helping, opposing = passing[passing["recovered"] > 0], passing[passing["recovered"] < 0]
         if len(helping) and 2 * helping["recovered"].iloc[0] >= largest["recovered"].iloc[0]:
-            sender, receiver = map(_in_words, edges_in(helping)[0])
+            sender, receiver = map(self._in_words, edges_in(helping)[0])
             how = "By an estimate from gradients, what" if self._effects.method == "attribution" else "What"
             words = [
                 f"{how} {sender} passes to {receiver} makes {MORE_ALIKE}.",
@@ -233,15 +239,16 @@ class EdgeTrace(Shown):
         by_group = effects.sums[:, effects.largest()[row]] / pairs.groupby("group").size().to_numpy()
         return more_pairs(by_group, len(pairs), self._noise, len(effects.totals), "If the first is real")
 
-
-def _in_words(name: str) -> str:
-    """A sender or receiver, for a reader who does not know the short names yet."""
-    head, _, letter = name.partition(".")
-    if letter:
-        return f"the {({'q': 'query', 'k': 'key', 'v': 'value'})[letter]} of {head}"
-    if name.endswith(("mlp_in", "mlp_out")):
-        return f"the MLP of block {name.split()[0][1:]}"
-    return f"the {name}" if name in ("embedding", "logits") else name
+    def _in_words(self, name: str) -> str:
+        """A sender or receiver, for a reader who does not know the short names yet."""
+        heads, _, letter = name.partition(".")
+        if self._drawing.group_size > 1 and (shared := _KEY_OR_VALUE.fullmatch(name)):
+            heads = heads_that_share(int(shared["layer"]), int(shared["unit"]), self._drawing.group_size)
+        if letter:
+            return f"the {({'q': 'query', 'k': 'key', 'v': 'value'})[letter]} of {heads}"
+        if name.endswith(("mlp_in", "mlp_out")):
+            return f"the MLP of block {name.split()[0][1:]}"
+        return f"the {name}" if name in ("embedding", "logits") else name
 
 
 def _listed(cells: pd.DataFrame) -> str:

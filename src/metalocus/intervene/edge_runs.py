@@ -70,7 +70,7 @@ class Differences:
         answer = range(len(pair.target), self.tokens.stop)
         self._stretches = matching_stretches(pair.alignment, [*pair.changeable, *answer])
 
-    def target(self, component: str, layer: int) -> Float[Tensor, "token width"]:
+    def target(self, component: str | Component, layer: int) -> Float[Tensor, "token width"]:
         return self.batch.kept(self.pair, TARGET, component, layer, self.tokens).float()
 
     def source(self, component: str, layer: int) -> Float[Tensor, "token width"]:
@@ -103,7 +103,9 @@ class Differences:
             return self.wiring.heads[senders[0].layer].difference(one, other, units)
         return (one - other)[None]
 
-    def visit(self, component: str, layer: int, function: Callable[[Tensor], Tensor], hook: str = "") -> Visit:
+    def visit(
+        self, component: str | Component, layer: int, function: Callable[[Tensor], Tensor], hook: str = ""
+    ) -> Visit:
         name = hook or hook_name(component, layer)
         return Visit(component, layer, self.tokens, torch.empty(0), name=name, function=function)
 
@@ -238,7 +240,7 @@ class _EdgeSet:
         senders, receivers = graph.ends(np.sort(edges))
         used, columns = np.unique(senders, return_inverse=True)
         self.senders = [graph.senders[place] for place in used]
-        self.places: dict[tuple[str, int], slice] = {}
+        self.places: dict[tuple[str | Component, int], slice] = {}
         """Where each component of each block lies among the senders."""
         start = 0
         for (component, layer, _), together in _together(self.senders):
@@ -280,7 +282,9 @@ class _LiveRun:
             visits.append(run.visit(reader.component, reader.layer, receive, reader.hook))
         return run.batch.trial(run.pair, visits, TARGET if self._is_kept else SOURCE)
 
-    def _send(self, component: str, layer: int, live: Float[Tensor, "token width"]) -> Float[Tensor, "token width"]:
+    def _send(
+        self, component: str | Component, layer: int, live: Float[Tensor, "token width"]
+    ) -> Float[Tensor, "token width"]:
         rows = slice(-len(live), None)
         on_target = self._run.target(component, layer)[rows]
         if places := self._edges.places.get((component, layer)):

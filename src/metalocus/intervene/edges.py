@@ -164,7 +164,7 @@ def _with_largest_patched(
     runner: Runner, graph: EdgeGraph, pairs: Sequence[TokenPair], metric: PairMetric, effects: EdgeEffects, count: int
 ) -> EdgeEffects:
     """Patch the edges with the largest estimates exactly, so that a poor estimate shows."""
-    largest = effects.largest(min(count, np.count_nonzero(effects.totals)))
+    largest = effects.largest(min(count, int(np.count_nonzero(effects.totals))))
     totals: Float[np.ndarray, " edge"] = np.zeros(len(largest))
 
     def read(batch: PairBatch) -> dict[int, None]:

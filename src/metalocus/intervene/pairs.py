@@ -134,7 +134,7 @@ def as_pairs(pairs: Any) -> Pairs:
     checked = Pairs()
     for number, pair in enumerate(pairs if np.iterable(pairs) else [pairs]):
         if not isinstance(pair, tuple | list | np.ndarray) or not np.iterable(pair) or len(pair) != 2:
-            raise InputError(f"pairs[{number}] is not a (known, unknown) pair. Pass a list of such tuples.")
+            raise InputError(f"pairs[{number}] is not a (known, unknown) pair. Pass such tuples, or make_pairs(cache).")
         checked.append(
             pair if isinstance(pair, Pair) else Pair(q if isinstance(q, Question) else Question(q) for q in pair)
         )

@@ -33,7 +33,7 @@ from metalocus.intervene.trace_data import PairTrace, TraceData
 from metalocus.intervene.trace_result import Trace
 from metalocus.questions.prompt import Prompt
 from metalocus.questions.question import Question
-from metalocus.sites import component_of
+from metalocus.sites import Site, component_of, heads_that_share
 from metalocus.text.render import shared_length
 from metalocus.views.attention import Folded
 
@@ -91,7 +91,15 @@ def trace(
         data = measure_cells(Runner(session), encoded, chosen, grid, method, seed=seed, check=check)
         patterns, roles = attention_patterns(session, encoded, grid), token_roles(session, encoded, grid)
     notes = [DEFAULT_PROMPT_USED] * (prompt is None and lack_a_prompt(sides)) + unused_answers_note(chosen, answers)
-    return Trace(data, patterns, tuple(notes), roles)
+    return Trace(data, patterns, (*notes, *_shared_heads_note(session, grid)), roles)
+
+
+def _shared_heads_note(session: Session, grid: Grid) -> list[str]:
+    group_size, last = session.backend.n_heads // session.backend.n_kv_heads, session.backend.n_kv_heads - 1
+    if grid.component not in ("key", "value") or group_size == 1:
+        return []
+    site, heads = Site(grid.component, grid.layers[0], last), heads_that_share(grid.layers[0], last, group_size)
+    return [f"Heads share keys and values here, so {site} is the {grid.component} of {heads}."]
 
 
 def measure_cells(

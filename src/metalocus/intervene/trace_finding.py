@@ -120,7 +120,7 @@ def _what_matters(data: TraceData, cells: pd.DataFrame, n_tested: int) -> list[s
     unproven = cells[~cells["significant"] & (cells["recovered"] > min(outweighing, max(LARGE, least)))]
     unproven = unproven.nlargest(3, "recovered")
     if len(unproven) and unproven["recovered"].max() > outweighing:
-        shown = f"those that are shown to recover part of it ({len(helping):,}) reach only {as_share(best)}"
+        shown = f"the largest that passes the test is at {_listed(data, named.head(1))}"
         words = [
             "The patches with the largest effects cannot be told from chance on these pairs.",
             f"The largest shares of that gap are at {_listed(data, unproven)}.",
@@ -217,7 +217,7 @@ def checked_estimates(estimated: pd.Series, exact: pd.Series) -> str:
         return "These are estimates from gradients, and none was checked."
     words = f"These are estimates from gradients. Patched exactly, the {len(exact)} largest"
     r, error = correlation(estimated, exact), _error(estimated, exact)
-    words += f" differ from their estimates by {error:.0%}"
+    words += f" differ from their estimates by {error:.0%} of the estimates' size"
     words += "" if np.isnan(r) else f", with a correlation of {_number(r)}"
     return words + (": do not rely on the estimates, and use method='patch'." if are_poor(estimated, exact) else ".")
 

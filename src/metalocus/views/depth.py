@@ -111,7 +111,8 @@ def probe_figure(sites: pd.DataFrame, entropy_auroc: float, rivals: pd.DataFrame
         least_heights=[0] * len(families) + [31 * len(signals)],
         horizontal_spacing=0.2,
     )
-    *places, last = ({"row": 1 + place // 2, "col": 1 + place % 2} for place in range(len(titles)))
+    grid: list[dict[str, Any]] = [{"row": 1 + place // 2, "col": 1 + place % 2} for place in range(len(titles))]
+    *places, last = grid
     for (_, family), place in zip(families, places, strict=True):
         for position, rows in family.groupby("position", sort=False):
             name, colour = PLACES[str(position)], colours[position]

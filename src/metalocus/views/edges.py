@@ -12,6 +12,7 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from scipy.spatial.distance import cdist
 
+from metalocus.sites import heads_that_share
 from metalocus.views.attention import Folded, HeadPicker
 from metalocus.views.style import AMBER, GREEN, GREY, INK, PURPLE, SKY, axes, literal, panels
 
@@ -60,7 +61,8 @@ class EdgeDrawing:
         title = _with_scale(title, sizes, column)
         figure = panels([title], height=170 + max(rows_height, 200), least_heights=[rows_height])
         about, narrowest = figure.layout.meta, BESIDE_THE_GRAPH + NODE_SIZE * (self.n_heads + 3)  # or else it scrolls
-        figure.layout.meta = about | {"narrowest": narrowest, "least_width": max(about["least_width"], narrowest)}
+        limits = {"narrowest": narrowest, "least_width": max(about["least_width"], narrowest)}
+        figure.layout.meta = about | limits | {"shortest": (len(rows) + 3) * (NODE_SIZE + 2)}  # or else nodes overlap
         ends = [(nodes[edge.sender], nodes[edge.receiver]) for edge in edges.itertuples()]
         _draw_edges(figure, ends, [re.split(r"[. ]", name)[-1] for name in edges["receiver"]], sizes)
         self._draw_nodes(figure, ends, _described(edges, column))
@@ -102,7 +104,7 @@ class EdgeDrawing:
         unit = int(match[2])
         if match[3] in ("k", "v") and self.group_size > 1:
             first, last = unit * self.group_size, (unit + 1) * self.group_size - 1
-            about = f"Keys and values of L{block}H{first} to L{block}H{last}"
+            about = f"Keys and values of {heads_that_share(block, unit, self.group_size)}"
             return _Node(about, "", (first + last) / 2, rows[block] - 0.5, "triangle-up", f"{block}.{first}")
         return _Node(f"L{block}H{unit}", str(unit), unit, rows[block], head=f"{block}.{unit}")
 

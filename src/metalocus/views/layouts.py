@@ -21,7 +21,8 @@ def for_paper(figure: Json, width: int) -> Json:
     about = figure["layout"]["meta"]
     if width >= about["least_width"]:
         return figure["layout"]
-    layout = stacked(figure, min(PANEL_HEIGHT, ALL_PANELS // about["panels"]), tallest=width)
+    tallest = max(width, about.get("shortest", 0))
+    layout = stacked(figure, min(PANEL_HEIGHT, ALL_PANELS // about["panels"]), tallest)
     plotted = {"x": width - about["beside"], "y": layout["height"] - layout["margin"]["t"] - layout["margin"]["b"]}
     sizes = [LABEL_SIZE]
     for name, axis in layout.items():
