@@ -186,8 +186,7 @@ def test_a_gpus_budget_follows_free_memory_and_the_real_size_of_keys_and_values(
     def tokens(free_gb, n_kv_heads):
         """For Qwen2.5-7B's shape in bfloat16, which leaves about 8 GB of a 24 GB card."""
         monkeypatch.setattr(budget, "free_memory", lambda _: free_gb * 10**9)
-        cfg = SimpleNamespace(n_key_value_heads=n_kv_heads, d_head=128)
-        card = SimpleNamespace(model=SimpleNamespace(cfg=cfg), n_layers=28, n_heads=28, d_model=3584)
+        card = SimpleNamespace(n_layers=28, n_heads=28, n_kv_heads=n_kv_heads, d_head=128, d_model=3584)
         card.device, card.dtype = torch.device("cuda"), torch.bfloat16
         card.key_value_bytes = Backend.key_value_bytes.fget(card)
         return budget.Budget(card, None).tokens

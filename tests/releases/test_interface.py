@@ -47,12 +47,13 @@ def assert_calls_still_work(then, now, name):
     positional = [parameter for parameter in then if "POSITIONAL" in parameter[1]]
     assert now[: len(positional)] == positional, name
     assert [parameter for parameter in then if parameter not in now] == [], name
-    assert all(parameter[2] != "required" for parameter in now if parameter not in then), name
+    added = [parameter for parameter in now if parameter not in then]
+    assert all(default != "required" or kind.startswith("VAR_") for _, kind, default in added), name
 
 
 def test_the_check_notices_a_break():
     then = interface.parameters(lambda a, b=1, *, c=2: None)
-    assert_calls_still_work(then, interface.parameters(lambda a, b=1, d=0, *, e=0, c=2: None), "grown")
+    assert_calls_still_work(then, interface.parameters(lambda a, b=1, d=0, *, e=0, c=2, **more: None), "grown")
     for broken in (lambda a, d=0, b=1, *, c=2: 0, lambda a, b=1, *, c=3: 0, lambda a, b=1, *, c=2, e: 0):
         with pytest.raises(AssertionError):
             assert_calls_still_work(then, interface.parameters(broken), "broken")

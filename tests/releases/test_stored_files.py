@@ -1,7 +1,6 @@
-"""What users stored, and what the README tells them to type, keeps working."""
+"""What users stored, and what a released README told them to type, keeps working."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -87,14 +86,11 @@ def test_a_format_3_abstainer_opens_whole():
     assert scores.tolist() == pytest.approx(expected["scores"], abs=1e-4)
 
 
-def test_the_readmes_example_runs(capsys):
-    *steps, last = (
-        re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1].strip().splitlines()
-    )
-    names = {}
-    exec("\n".join(steps), names)
-    assert "within" in capsys.readouterr().out
-    assert "At block 20" in eval(last, names)._repr_html_()
+def test_the_example_of_a_released_readme_runs():
+    model = ml.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    cache = ml.capture(model, ml.load_questions("facts", limit=300))
+    assert "within" in str(ml.variance_sweep(cache))
+    assert "block 20" in ml.patch_sweep(model, ml.make_pairs(cache, n=20))._repr_html_()
 
 
 @pytest.mark.parametrize("run", sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name)

@@ -52,8 +52,8 @@ def out(finished, tmp_path):
 def test_the_group_column_is_stored_and_a_cp1252_console_changes_no_file(finished):
     _, out, printed = finished
     assert ml.Cache.open(out / "cache").frame.group.tolist() == list(map(str, range(24)))
-    reason = next(claim["reason"] for claim in results(out)["claims"] if "−" in claim["reason"])
-    assert reason.replace("−", "-").replace("α", "alpha") in printed
+    evidence = next(claim["evidence"] for claim in results(out)["claims"] if "−" in claim["evidence"])
+    assert evidence.replace("−", "-") in " ".join(printed.split())
 
 
 def test_a_resumed_run_does_not_patch_again(finished, out, monkeypatch):
