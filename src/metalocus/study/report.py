@@ -27,9 +27,8 @@ from metalocus.workers import Workers
 
 COLUMNS = 100
 KEY = (
-    "The paper is “Knowing Before Speaking”. r is an effect size from −1 to 1, which is positive where {second} "
-    "questions have the larger values. Brackets hold 95% intervals. Tests 1–4 control for surface cues, such as a "
-    "question's category and length."
+    "The paper is “Knowing Before Speaking”. Brackets hold 95% intervals. Tests 1–4 control for category, length and "
+    "the like. The effect size r (−1 to 1) is positive if {second} questions score higher."
 )
 
 
