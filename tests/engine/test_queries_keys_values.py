@@ -129,7 +129,7 @@ def test_a_shared_key_opens_the_heads_that_share_it(model):
 
 
 def test_bad_requests_get_a_clear_error(model, folder):
-    with pytest.raises(ml.MetalocusError, match=r"L1H2\.k: There is no key 2 .* from 0 to 1"):
+    with pytest.raises(ml.MetalocusError, match=r"no L1H2\.k .* every 2 heads share one key.* is L1H1\.k"):
         ml.ablate(model, CAPITALS, [ml.Site("key", 1, 2)])
     with pytest.raises(ml.MetalocusError, match="no direct path"):
         ml.trace(model, ID_PAIRS, "query", method="direct")
