@@ -22,7 +22,9 @@ class Workers:
             return cls()
         from datetime import timedelta
 
-        import torch
+        # Loading a model imports this module, whose default arguments keep hold of any process group that exists by
+        # then. The group's threads would outlive `leave`, and could abort the process as it exits. So it comes first.
+        import torch.distributed.nn
         from accelerate import PartialState
 
         # Processes meet only between stages, and one may have hours more work than another.

@@ -118,6 +118,40 @@ def test_opening_a_cache_and_help_do_not_import_transformer_lens():
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
+def in_two_processes(*words):
+    """What a Python command prints under torchrun."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", *launch, *words]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, env=os.environ | loopback)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+JOIN_AND_LEAVE = """
+import sys, weakref
+import torch
+import metalocus as ml
+from metalocus.workers import Workers
+
+workers = Workers.launched("cpu")
+group = weakref.ref(torch.distributed.group.WORLD)
+ml.capture(ml.load_model(sys.argv[1], device="cpu"), ["Who?"], prompt=ml.Prompt(), max_new_tokens=1)
+workers.wait()
+assert group() is not None
+workers.leave()
+print("freed" if group() is None else "held")
+"""
+
+
+def test_leaving_frees_the_process_group_whose_threads_could_abort_the_exit(folder, tmp_path):
+    script = tmp_path / "join_and_leave.py"
+    script.write_text(JOIN_AND_LEAVE)
+    assert in_two_processes(script, folder("qwen2")).count("freed") == 2
+
+
 def test_two_processes_resume_one_processs_run_and_agree_with_it(cli, flags, tmp_path):
     alone, shared = tmp_path / "alone", tmp_path / "shared"
     cli("run", *flags, "--out", alone)
@@ -128,14 +162,8 @@ def test_two_processes_resume_one_processs_run_and_agree_with_it(cli, flags, tmp
         shared / "replay.parquet",
     ]:
         file.unlink()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", *launch, "-m", "metalocus", "run", *flags, "--device", "cpu", "--out", shared]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, env=os.environ | loopback)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("this will take") == done.stdout.count("report.html") == 1
+    printed = in_two_processes("-m", "metalocus", "run", *flags, "--device", "cpu", "--out", shared)
+    assert printed.count("this will take") == printed.count("report.html") == 1
     for read in (lambda out: ml.Cache.open(out / "cache").frame, lambda out: pd.read_parquet(out / "replay.parquet")):
         pd.testing.assert_frame_equal(read(shared), read(alone), atol=1e-4)
     assert [c["verdict"] for c in results(shared)["claims"]] == [c["verdict"] for c in results(alone)["claims"]]
