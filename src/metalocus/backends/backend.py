@@ -99,6 +99,11 @@ class Backend:
         return frozenset(int(token) for value in declared if value is not None for token in np.ravel(value))
 
     @property
+    def group_size(self) -> int:
+        """How many heads share one key and value."""
+        return self.n_heads // self.n_kv_heads
+
+    @property
     def key_value_bytes(self) -> int:
         """Of one token's keys and values, in all blocks."""
         return 2 * self.n_kv_heads * self.d_head * self.n_layers * self.dtype.itemsize
@@ -160,11 +165,10 @@ class Backend:
         """A site that this model has. `what` names the argument that it came in."""
         if not isinstance(site, Site):
             raise InputError(f"{what} must be Sites, such as Site('head', 9, 6) or trace(...).top(3), not {site!r}.")
-        group_size = self.n_heads // self.n_kv_heads
         if site.component in ("key", "value") and self.n_kv_heads <= (unit := site.unit or 0) < self.n_heads:
             raise InputError(
-                f"There is no {site} in this model, because every {group_size} heads share one {site.component}. That "
-                f"of head {unit} is {Site(site.component, site.layer, unit // group_size)}."
+                f"There is no {site} in this model, because every {self.group_size} heads share one {site.component}. "
+                f"That of head {unit} is {Site(site.component, site.layer, unit // self.group_size)}."
             )
         try:
             self.check_component(site.component, [checked_index(site.layer, self.n_layers, "layer")])

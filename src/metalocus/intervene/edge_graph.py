@@ -118,7 +118,7 @@ class EdgeGraph:
 
     def drawing(self, patterns: Sequence[Folded]) -> EdgeDrawing:
         backend = self.wiring.backend
-        return EdgeDrawing(backend.n_heads, backend.n_heads // backend.n_kv_heads, patterns)
+        return EdgeDrawing(backend.n_heads, backend.group_size, patterns)
 
     @cached_property
     def _first_edges(self) -> Int[np.ndarray, " receiver"]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from metalocus.backends.backend import Backend
 from metalocus.capturing.session import Session
 from metalocus.engine.edits import Text
 from metalocus.errors import InputError, NotTestableError, checked_count
@@ -91,14 +92,14 @@ def trace(
         data = measure_cells(Runner(session), encoded, chosen, grid, method, seed=seed, check=check)
         patterns, roles = attention_patterns(session, encoded, grid), token_roles(session, encoded, grid)
     notes = [DEFAULT_PROMPT_USED] * (prompt is None and lack_a_prompt(sides)) + unused_answers_note(chosen, answers)
-    return Trace(data, patterns, (*notes, *_shared_heads_note(session, grid)), roles)
+    return Trace(data, patterns, (*notes, *_shared_heads_note(session.backend, grid)), roles)
 
 
-def _shared_heads_note(session: Session, grid: Grid) -> list[str]:
-    group_size, last = session.backend.n_heads // session.backend.n_kv_heads, session.backend.n_kv_heads - 1
-    if grid.component not in ("key", "value") or group_size == 1:
+def _shared_heads_note(backend: Backend, grid: Grid) -> list[str]:
+    if grid.component not in ("key", "value") or backend.group_size == 1:
         return []
-    site, heads = Site(grid.component, grid.layers[0], last), heads_that_share(grid.layers[0], last, group_size)
+    layer, last = grid.layers[0], backend.n_kv_heads - 1
+    site, heads = Site(grid.component, layer, last), heads_that_share(layer, last, backend.group_size)
     return [f"Heads share keys and values here, so {site} is the {grid.component} of {heads}."]
 
 
